@@ -15,16 +15,17 @@ From a shell: python modeling_tinyllm.py "Once upon a time" (and --help).
 
 Each section uses only the ones above it. The names in `__all__` are the public ones.
 
-     1. Configuration   the sizes and switches, and the tensors that they imply
-     2. Network         torch's own layers: the model that trains
-     3. Tokenizer       byte-level BPE and characters
-     4. Kernels         the fastest sound matrix product for this CPU
-     5. Engines         logits for windows of tokens, with a cache or through `forward`
-     6. Generation      the sampler and the token loop
-     7. Text            streaming, stop strings, chat and scoring
-     8. Files           reading folders and checkpoints, writing folders
-     9. TinyLM          the public class
-    10. Command line
+     1. Basics          checks on arguments, and files read and replaced safely
+     2. Configuration   the sizes and switches, and the tensors that they imply
+     3. Network         torch's own layers: the model that trains
+     4. Tokenizer       byte-level BPE and characters
+     5. Kernels         the fastest sound matrix product for this CPU
+     6. Engines         logits for windows of tokens, with a cache or through `forward`
+     7. Generation      the sampler and the token loop
+     8. Text            streaming, stop strings, chat and scoring
+     9. Storage         model folders and checkpoints
+    10. TinyLM          the public class
+    11. Command line
 """
 
 import argparse
@@ -62,19 +63,9 @@ AnyPath = str | os.PathLike[str]
 Function = Callable[[Tensor], Tensor]
 State = dict[str, Tensor]
 
-# ======================================================================================================================
-# 1. Configuration
-# ======================================================================================================================
+# ==== 1. Basics =======================================================================================================
 
-FORMAT_VERSION = 1
-SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
-
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
-
-
-ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh}
+CONFIG, WEIGHTS, TOKENIZER, MODEL_FILE = "config.json", "model.safetensors", "tokenizer.json", "modeling_tinyllm.py"
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
@@ -89,6 +80,78 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, w
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_text(name: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, not {type(text).__name__}")
+    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
+        raise ValueError(f"{name} holds the lone surrogate {found[0]!r}: it was probably read in the wrong encoding")
+    return text
+
+
+def check_contents(name: AnyPath, start: bytes) -> None:
+    if not start:
+        raise ValueError(f"{name} is empty: copy or download it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+def existing_file(path: AnyPath) -> Path:
+    """The path, once it is known to be a file with its real contents."""
+    path = Path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}")
+    with path.open("rb") as file:
+        check_contents(path, file.read(32))
+    return path
+
+
+def read_text(path: AnyPath, encoding: str = "utf-8-sig") -> str:
+    try:
+        return existing_file(path).read_text(encoding)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A temporary folder whose files then move into `folder`. config.json goes first and comes back last, so an
+    interruption leaves the old model, the new one, or a folder that does not load."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file: name a folder")
+    stage = (folder if folder.exists() else folder.parent) / f".tinyllm-partial-{uuid.uuid4().hex}"
+    stage.mkdir(parents=True)
+    try:
+        yield stage
+        names = sorted((path.name for path in stage.iterdir() if path.is_file()), key=CONFIG.__eq__)
+        if WEIGHTS in names and TOKENIZER not in names and (folder / TOKENIZER).exists():
+            raise ValueError(f"{folder / TOKENIZER} may be another model's: give this one a tokenizer, or remove it")
+        for name in names:
+            with (stage / name).open("r+b") as file:
+                os.fsync(file.fileno())
+        if not folder.exists():
+            stage.rename(folder)
+            return
+        if WEIGHTS in names:
+            (folder / CONFIG).unlink(missing_ok=True)
+        for name in names:
+            (stage / name).replace(folder / name)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+# ==== 2. Configuration ================================================================================================
+
+FORMAT_VERSION = 1
+SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
+
+
+ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,9 +201,11 @@ class Config:
         return shapes
 
 
-# ======================================================================================================================
-# 2. Network
-# ======================================================================================================================
+# ==== 3. Network ======================================================================================================
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
 class Layer(nn.TransformerEncoderLayer):
@@ -150,7 +215,7 @@ class Layer(nn.TransformerEncoderLayer):
     def activation_relu_or_gelu(self) -> int:  # torch fuses unless this is 0
         parts = (self.self_attn, self.linear1, self.linear2, self.norm1, self.norm2)
         kinds = (nn.MultiheadAttention, nn.Linear, nn.Linear, nn.LayerNorm, nn.LayerNorm)
-        wrapped = any(type(parts[i]) is not kind or "forward" in parts[i].__dict__ for i, kind in enumerate(kinds))
+        wrapped = any(type(parts[i]) is not kind or is_intercepted(parts[i]) for i, kind in enumerate(kinds))
         if wrapped or (not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu")):
             return 0
         return 1 if self.activation is F.relu else 2 if self.activation is F.gelu else 0
@@ -226,9 +291,8 @@ class Network(nn.Module):
 
     def _is_customised(self) -> bool:
         """Whether `forward` may compute something other than the network above."""
-        watched = any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in self.modules())
         return (
-            watched
+            any(map(is_intercepted, self.modules()))
             or bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
             or (type(self).forward, type(self).__call__) != (Network.forward, Network.__call__)
             or self._structure() != self._as_built
@@ -255,9 +319,7 @@ def check_id_range(ids: Tensor, vocab_size: int) -> None:
         raise ValueError(f"token id {outside[0]} is out of range: this model's ids run from 0 to {vocab_size - 1}")
 
 
-# ======================================================================================================================
-# 3. Tokenizer
-# ======================================================================================================================
+# ==== 4. Tokenizer ====================================================================================================
 
 END_OF_TEXT, USER, ASSISTANT, END_OF_TURN = CONTROL_TOKENS = ("<|endoftext|>", "<|user|>", "<|assistant|>", "<|eot|>")
 END_TOKENS = (END_OF_TEXT, "</s>", "<eos>", "[EOS]")
@@ -322,8 +384,8 @@ def builtin_kind(spec: dict[str, Any]) -> str | None:
 class BuiltinCodec:
     """Byte-level BPE, or a token a character."""
 
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self.kind, self.prefix, self.suffix = builtin_kind(spec), list[int](), list[int]()
+    def __init__(self, spec: dict[str, Any], kind: str) -> None:
+        self.kind, self.prefix, self.suffix = kind, list[int](), list[int]()
         self.leading_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
         self.words: dict[str, list[int]] = {}
         self.pieces = pieces = spec["model"]["vocab"]
@@ -424,7 +486,7 @@ class Tokenizer:
             spec["model"].pop("dropout", None)  # a training aid that makes encoding random
             for token in spec["added_tokens"]:
                 token["special"] = token.get("special") or token["content"] in CONTROL_TOKENS
-            self._codec = BuiltinCodec(spec) if builtin_kind(spec) else LibraryCodec(spec)
+            self._codec = BuiltinCodec(spec, kind) if (kind := builtin_kind(spec)) else LibraryCodec(spec)
             self.kind, self.vocab = self._codec.kind, self._codec.vocab
             self._ids = set(self.vocab.values())
             if not all(type(i) is int and i >= 0 for i in self._ids):
@@ -486,17 +548,7 @@ class Tokenizer:
         return type(self), (self.source,)
 
 
-def check_text(name: str, text: Any) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be a string, not {type(text).__name__}")
-    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
-        raise ValueError(f"{name} holds the lone surrogate {found[0]!r}: it was probably read in the wrong encoding")
-    return text
-
-
-# ======================================================================================================================
-# 4. Kernels
-# ======================================================================================================================
+# ==== 5. Kernels ======================================================================================================
 # The fast matrix products are private to torch. Each is checked once against F.linear, which takes over where one is
 # missing or wrong. The choice follows the CPU and the shapes, never a stopwatch, so that a seeded run repeats.
 
@@ -603,9 +655,7 @@ def rescored(head: Linear, x: Tensor) -> Tensor:
     return logits.scatter_(1, best, exact if head.bias is None else exact + head.bias[best])
 
 
-# ======================================================================================================================
-# 5. Engines
-# ======================================================================================================================
+# ==== 6. Engines ======================================================================================================
 # An engine serves one call and reads the weights afresh, so nothing on the model can go stale or be shared.
 
 MODE_LOCK = threading.RLock()  # held while a model is put in eval mode for one forward pass
@@ -664,7 +714,8 @@ class Engine:
 
     def next_logits(self, rows: list[Row]) -> Tensor:
         """The logits of each row's next token, (len(rows), vocab_size)."""
-        return torch.stack(list(map(self.read_rows(rows, range(len(rows))).__getitem__, range(len(rows)))))
+        logits = self.read_rows(rows, range(len(rows)))
+        return torch.stack([logits[place] for place in range(len(rows))])
 
     def read_rows(self, rows: list[Row], places: Sequence[int]) -> dict[int, Tensor]:
         windows, logits = [rows[place].tokens[rows[place].start :] for place in places], dict[int, Tensor]()
@@ -713,7 +764,7 @@ class CachedEngine(Engine):
             if int8 is None or not on_cpu or self.dtype != torch.float32 or weight.size(1) % 32:
                 return Linear(weight, bias)
             int8[name] = copy = int8_copy(weight, int8.get(name))
-            return Linear(weight, None if bias is None else bias, copy)
+            return Linear(weight, bias, copy)
 
         self.blocks = [
             Block(
@@ -762,7 +813,8 @@ class CachedEngine(Engine):
             qkv = qkv.view(B, T, 3, self.heads, -1).permute(2, 0, 3, 1, 4)  # (3, B, head, T, -1)
             if places is not None:
                 self.cache[layer][:, places, :, :T] = qkv[1:]
-            return F.scaled_dot_product_attention(*qkv.unbind(), is_causal=True).transpose(1, 2).reshape(B * T, -1)
+            mixed = F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
+            return mixed.transpose(1, 2).reshape(B * T, -1)
 
         keep = [i * T + t for i, window in enumerate(windows) for t in range(len(window) - counts[i], len(window))]
         x = F.embedding(ids, self.tok) + self.pos[:T]
@@ -799,9 +851,7 @@ class CachedEngine(Engine):
         return logits
 
 
-# ======================================================================================================================
-# 6. Generation
-# ======================================================================================================================
+# ==== 7. Generation ===================================================================================================
 
 
 @dataclasses.dataclass
@@ -877,7 +927,8 @@ def token_loop(
                     engine.move(len(live) - 1, place)
                     live[place] = live[-1]
                     live.pop()
-            logits = engine.next_logits(live).float()
+            logits = engine.next_logits(live)
+            logits = logits.float() if logits.element_size() < 4 else logits
             if banned:
                 logits.index_fill_(1, banned_ids, -math.inf)
             tokens = sampler.pick(logits, live, like_multinomial)
@@ -906,9 +957,7 @@ def unpad(ids: Tensor, attention_mask: Any) -> list[list[int]]:
     return prompts
 
 
-# ======================================================================================================================
-# 7. Text
-# ======================================================================================================================
+# ==== 8. Text =========================================================================================================
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -1012,41 +1061,14 @@ def log_probabilities(
     return results
 
 
-# ======================================================================================================================
-# 8. Files
-# ======================================================================================================================
+# ==== 9. Storage ======================================================================================================
 
-CONFIG, WEIGHTS, TOKENIZER, MODEL_FILE = "config.json", "model.safetensors", "tokenizer.json", "modeling_tinyllm.py"
 SETTING_NAMES = {
     "n_head": ("n_head", "n_heads", "nhead", "num_heads", "num_attention_heads", "heads"),
     "activation": ("activation", "activation_function"),
 }
 FIXED_SETTINGS = {"norm_first": True, "layer_norm_eps": 1e-5}
 MOST_PADDING = 128  # embedding rows beyond a tokenizer that is only presumed to belong
-
-
-def check_contents(name: AnyPath, start: bytes) -> None:
-    if not start:
-        raise ValueError(f"{name} is empty: copy or download it again")
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
-
-
-def existing_file(path: AnyPath) -> Path:
-    """The path, once it is known to be a file with its real contents."""
-    path = Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}")
-    with path.open("rb") as file:
-        check_contents(path, file.read(32))
-    return path
-
-
-def read_text(path: AnyPath, encoding: str = "utf-8-sig") -> str:
-    try:
-        return existing_file(path).read_text(encoding)
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
 
 
 def read_config(path: Path) -> Config:
@@ -1184,33 +1206,6 @@ class SkipInit(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A temporary folder whose files then move into `folder`. config.json goes first and comes back last, so an
-    interruption leaves the old model, the new one, or a folder that does not load."""
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file: name a folder")
-    stage = (folder if folder.exists() else folder.parent) / f".tinyllm-partial-{uuid.uuid4().hex}"
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        names = sorted((path.name for path in stage.iterdir() if path.is_file()), key=CONFIG.__eq__)
-        if WEIGHTS in names and TOKENIZER not in names and (folder / TOKENIZER).exists():
-            raise ValueError(f"{folder / TOKENIZER} may be another model's: give this one a tokenizer, or remove it")
-        for name in names:
-            with (stage / name).open("r+b") as file:
-                os.fsync(file.fileno())
-        if not folder.exists():
-            stage.rename(folder)
-            return
-        if WEIGHTS in names:
-            (folder / CONFIG).unlink(missing_ok=True)
-        for name in names:
-            (stage / name).replace(folder / name)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-
-
 def write_model(folder: Path, config: Config, state: State, tokenizer: bytes | None, **more_config: Any) -> None:
     stored = {"model_type": "tinyllm", "format_version": FORMAT_VERSION, **dataclasses.asdict(config), **more_config}
     text = json.dumps({key: value for key, value in stored.items() if value is not None}, indent=2)
@@ -1232,9 +1227,7 @@ def write_model(folder: Path, config: Config, state: State, tokenizer: bytes | N
     shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors ignores the umask
 
 
-# ======================================================================================================================
-# 9. TinyLM
-# ======================================================================================================================
+# ==== 10. TinyLM ======================================================================================================
 
 Model = TypeVar("Model", bound="TinyLM")
 
@@ -1435,7 +1428,7 @@ class TinyLM(Network):
         tokenizer, sampler = self._required_tokenizer(), Sampler(**sampling)
         slide = max(1, self.block_size // 4) if slide is None else slide
         self._check_lengths(max_new_tokens, slide)
-        stops = [] if stop is None else stop if isinstance(stop, list | tuple | set) else [stop]
+        stops: list[Any] = [] if stop is None else [*stop] if isinstance(stop, list | tuple | set) else [stop]
         if not all(check_text("stop", text) for text in stops):
             raise ValueError("a stop string is empty: leave it out")
         if seed is not None:
@@ -1464,9 +1457,7 @@ class TinyLM(Network):
         return pieces()
 
 
-# ======================================================================================================================
-# 10. Command line
-# ======================================================================================================================
+# ==== 11. Command line ================================================================================================
 
 
 def argument_parser() -> argparse.ArgumentParser:

@@ -10,6 +10,7 @@ import argparse
 import random
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,10 @@ def orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
 class Learner(TinyLM, deeptool.Module):
     """TinyLM as a harness module. The checkpoint records the arguments as `hparams`."""
 
+    hparams: dict[str, Any]
+    trainer: deeptool.Trainer
+    save_hyperparameters: Callable[[], None]
+
     def __init__(self, vocab_size: int, d_model: int, n_head: int, n_layer: int, block_size: int,
                  dropout: float, lr: float) -> None:  # fmt: skip
         super().__init__(vocab_size, d_model, n_head, n_layer, 4 * d_model, block_size, dropout)
@@ -108,7 +113,7 @@ class Learner(TinyLM, deeptool.Module):
             angles = torch.arange(block_size).outer(1000 ** -torch.linspace(0, 1, d_model))
             self.pos.weight.copy_(0.1 * (angles + torch.arange(d_model) * torch.pi / 2).sin())
             self.tok.weight.mul_(4)
-            self.blocks.norm.weight.fill_(0.5)
+            self.get_parameter("blocks.norm.weight").fill_(0.5)
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
         groups: list[dict[str, Any]] = [

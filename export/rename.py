@@ -33,13 +33,13 @@ def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
         if len(tensors) < len(wrapped):
             raise ValueError("some tensors differ only by a wrapper such as `module.`: save one model's state_dict")
         prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(|.*\.)(?:{anchors})weight", name))]
-        owners = {name: max(filter(name.startswith, prefixes), key=len, default=None) for name in tensors}
+        owners = {name: max((p for p in prefixes if name.startswith(p)), default=None) for name in tensors}
         strays = {name: tensor for name, tensor in tensors.items() if owners[name] is None}
         for prefix in prefixes:
             own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if owners[name] == prefix}
             found[f"{where}.{prefix}".strip(".") or "top"] = own, strays
     if not found:
-        raise unknown_layout(list(max(tensor_sets.values(), key=len)))
+        raise unknown_layout(max(([*tensors] for tensors in tensor_sets.values()), key=len))
     if choice not in found and (choice or len(found) > 1):
         raise ValueError(f"the checkpoint holds these sets of weights: {', '.join(found)}. Choose with --weights NAME")
 

@@ -47,7 +47,7 @@ def export(options: Namespace) -> None:
             (stage / name).write_text(text, "utf-8")
         state = {name: parameter.detach().to(dtype) for name, parameter in model.named_parameters()}
         more_config = MORE_CONFIG if options.transformers else {}
-        write_model(stage, model.config, state, model.tokenizer and model.tokenizer.source, **more_config)
+        write_model(stage, model.config, state, model.tokenizer.source if model.tokenizer else None, **more_config)
         del model, state  # so that one model is in memory at a time
         say("check", check_folder(stage, expected))
         names = sorted(path.name for path in stage.iterdir())
