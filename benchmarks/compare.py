@@ -1,0 +1,97 @@
+"""Time TinyLM beside its peers, in turns, and print medians and ratios: python -m benchmarks.compare"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from .contestants import CONTESTANTS, Contestant
+from .workloads import WORKLOADS, generation
+
+SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
+SHAPES = {
+    "demo": (2048, 192, 6, 4, 768, 256),
+    "29M": (8000, 512, 8, 8, 2048, 512),
+    "GPT-2": (50257, 768, 12, 12, 3072, 1024),
+}
+contestant: Contestant  # each process has one: the libraries' thread pools would get in each other's way
+
+
+def enter(name: str, folder: Path, threads: int) -> None:
+    global contestant
+    kind, precision = CONTESTANTS[name]
+    contestant = kind(folder, precision, threads)
+    contestant.load()
+    generation(contestant, [16], 4)
+
+
+def run(workload: str) -> float:
+    return WORKLOADS[workload].run(contestant)
+
+
+def prepare(folder: Path, shape: str) -> None:
+    from .models import write_models
+
+    write_models(folder, dict(zip(SIZES, SHAPES[shape], strict=True)))
+
+
+def process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def medians(workload: str, workers: dict[str, ProcessPoolExecutor], options: argparse.Namespace) -> dict[str, float]:
+    figures: dict[str, list[float]] = {name: [] for name in workers if re.search(WORKLOADS[workload].contestants, name)}
+    spent = dict.fromkeys(figures, 0.0)
+    for _ in range(options.rounds):
+        for name in figures:
+            if spent[name] < options.seconds:
+                time.sleep(0.05)  # let the last contestant's threads stop spinning
+                started = time.perf_counter()
+                figures[name].append(workers[name].submit(run, workload).result())
+                spent[name] += time.perf_counter() - started
+    return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def cell(name: str, figures: dict[str, float], unit: str) -> str:
+    """A figure and, for a peer, how many times better ours is at the same precision."""
+    if name not in figures:
+        return ""
+    ours = figures.get("ours int8" if re.search("int8|Q8", name) else "ours float32")
+    text = f"{figures[name]:,.{int(figures[name] < 30)}f}"
+    if name.startswith("ours") or not ours:
+        return text
+    return f"{text} ({ours / figures[name] if unit == 'tokens/s' else figures[name] / ours:.2f}x)"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contestants", default="", metavar="PATTERN", help="such as 'ours|llama'")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=5, help="the most runs of a cell")
+    parser.add_argument("--seconds", type=float, default=8, help="a cell that has taken this long is not run again")
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(options.threads)
+    names = [name for name in CONTESTANTS if re.search(options.contestants, name)]
+    for shape in options.shapes:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            with process() as writer:
+                writer.submit(prepare, Path(folder), shape).result()
+            workers = {name: stack.enter_context(process()) for name in names}
+            for name, worker in workers.items():
+                worker.submit(enter, name, Path(folder), options.threads).result()
+            print(f"\n| {shape} | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
+            for workload in options.workloads:
+                figures, unit = medians(workload, workers, options), WORKLOADS[workload].unit
+                print(f"| {workload}, {unit} | {' | '.join(cell(name, figures, unit) for name in names)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,197 @@
+"""Each program behind one interface. They import their libraries late, so that a process holds only its own."""
+
+import ctypes
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+Prompts = list[list[int]]
+
+
+def spell(ids: Iterable[int]) -> str:
+    """The text that the benchmark's character tokenizer reads as these ids."""
+    return "".join(chr(0x20000 + i) for i in ids)
+
+
+def left_padded(prompts: Prompts) -> dict[str, Any]:
+    import torch
+
+    longest = max(map(len, prompts))
+    ids = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts])
+    return {"ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+
+class Contestant:
+    """Every contestant samples at temperature 0.8 from the top 40, and returns only the new tokens."""
+
+    def __init__(self, folder: Path, precision: str, threads: int) -> None:
+        self.folder, self.precision, self.threads = folder, precision, threads
+        self.window = json.loads((folder / "tinyllm/config.json").read_bytes())["block_size"]
+        self.model: Any = None
+
+    def load(self) -> None:
+        raise NotImplementedError
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        raise NotImplementedError
+
+    def score(self, ids: list[int]) -> None:
+        raise NotImplementedError
+
+    def past_the_window(self, prompt: list[int], count: int) -> list[int]:
+        """Learned positions cannot shift, so a peer starts again from its last three quarters of a window."""
+        tokens = list(prompt)
+        while (left := len(prompt) + count - len(tokens)) > 0:
+            kept = tokens[-(self.window * 3 // 4) :]
+            tokens += self.generate([kept], min(left, self.window - len(kept)))[0]
+        return tokens[len(prompt) :]
+
+
+class Ours(Contestant):
+    def load(self) -> None:
+        from modeling_tinyllm import TinyLM
+
+        self.model = TinyLM.from_pretrained(
+            self.folder / "tinyllm", quantize="int8" if self.precision == "int8" else None
+        )
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        return self.model.generate(max_new_tokens=count, **left_padded(prompts))[:, -count:].tolist()
+
+    def score(self, ids: list[int]) -> None:
+        self.model.score(spell([*ids, 0]))
+
+    def past_the_window(self, prompt: list[int], count: int) -> list[int]:
+        return self.model.tokenizer.encode(self.model.complete(spell(prompt), count))
+
+
+class Uncached(Contestant):
+    """Torch's layers on the whole window for each token, initialised and then loaded."""
+
+    def load(self) -> None:
+        from safetensors.torch import load_file
+
+        from modeling_tinyllm import SIZES
+        from tests.reference import Twin
+
+        config = json.loads((self.folder / "tinyllm/config.json").read_bytes())
+        self.model = Twin(**{name: config[name] for name in SIZES}).eval()
+        self.model.load_state_dict(load_file(self.folder / "tinyllm/model.safetensors"), strict=False)
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        from tests.reference import uncached
+
+        return uncached(self.model, left_padded(prompts)["ids"], count)[:, -count:].tolist()
+
+    def score(self, ids: list[int]) -> None:
+        import torch
+
+        with torch.no_grad():
+            self.model(torch.tensor([ids]))
+
+
+class Transformers(Contestant):
+    def load(self) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.model = transformers.GPT2LMHeadModel.from_pretrained(self.folder / "gpt2")
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        ids, mask = left_padded(prompts).values()
+        options = {"do_sample": True, "temperature": 0.8, "top_k": 40, "pad_token_id": 0}
+        return self.model.generate(ids, attention_mask=mask, max_new_tokens=count, **options)[:, -count:].tolist()
+
+    def score(self, ids: list[int]) -> None:
+        import torch
+
+        with torch.inference_mode():
+            self.model(torch.tensor([ids]), use_cache=False)
+
+
+class CTranslate2(Contestant):
+    def load(self) -> None:
+        import ctranslate2
+
+        path = str(self.folder / f"ct2-{self.precision}")
+        self.model = ctranslate2.Generator(path, compute_type=self.precision, intra_threads=self.threads)
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        lengths = {"max_length": count, "end_token": []}
+        options = {"sampling_topk": 40, "sampling_temperature": 0.8, "include_prompt_in_result": False}
+        results = self.model.generate_batch([list(spell(prompt)) for prompt in prompts], **lengths, **options)
+        return [result.sequences_ids[0] for result in results]
+
+    def score(self, ids: list[int]) -> None:
+        self.model.forward_batch([ids])
+
+
+class LlamaCpp(Contestant):
+    """Through the C interface, with llama.cpp's own sampler: the Python class would slow it down."""
+
+    def load(self) -> None:
+        import llama_cpp as llama
+
+        self.llama: Any = llama
+        self.silence = llama.llama_log_callback(lambda *args: None)
+        llama.llama_log_set(self.silence, ctypes.c_void_p())
+        llama.llama_backend_init()
+        path = str(self.folder / f"{self.precision}.gguf").encode()
+        self.model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
+        self.contexts: dict[int, Any] = {}
+        self.context(1)
+        self.batch = llama.llama_batch_init(4096, 0, 1)
+        self.sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        for stage in (llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_temp(0.8)):
+            llama.llama_sampler_chain_add(self.sampler, stage)
+        llama.llama_sampler_chain_add(self.sampler, llama.llama_sampler_init_dist(0))
+
+    def context(self, rows: int) -> Any:
+        if rows not in self.contexts:
+            settings = self.llama.llama_context_default_params()
+            settings.n_ctx, settings.n_seq_max, settings.n_batch = rows * self.window, rows, 4096
+            settings.n_threads = settings.n_threads_batch = self.threads
+            settings.flash_attn_type = self.llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            self.contexts[rows] = self.llama.llama_init_from_model(self.model, settings)
+        self.llama.llama_memory_clear(self.llama.llama_get_memory(self.contexts[rows]), False)
+        return self.contexts[rows]
+
+    def decode(self, context: Any, entries: list[tuple[int, int, int, bool]]) -> list[int]:
+        """Run (row, position, token, logits wanted) entries; return the places that have logits."""
+        batch = self.batch
+        batch.n_tokens = len(entries)
+        for i, entry in enumerate(entries):
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0], batch.pos[i], batch.token[i], batch.logits[i] = entry
+        if self.llama.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+        return [i for i, entry in enumerate(entries) if entry[3]]
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        context, steps = self.context(len(prompts)), []
+        entries = [(r, t, token, t == len(ids) - 1) for r, ids in enumerate(prompts) for t, token in enumerate(ids)]
+        for step in range(count):
+            steps.append(
+                [self.llama.llama_sampler_sample(self.sampler, context, i) for i in self.decode(context, entries)]
+            )
+            entries = [(r, len(prompts[r]) + step, token, True) for r, token in enumerate(steps[-1])]
+        return [list(row) for row in zip(*steps, strict=True)]
+
+    def score(self, ids: list[int]) -> None:
+        context = self.context(1)
+        self.decode(context, [(0, t, token, True) for t, token in enumerate(ids)])
+        self.llama.llama_get_logits(context)
+
+
+CONTESTANTS: dict[str, tuple[type[Contestant], str]] = {
+    "ours float32": (Ours, "float32"),
+    "uncached": (Uncached, "float32"),
+    "transformers": (Transformers, "float32"),
+    "CTranslate2 float32": (CTranslate2, "float32"),
+    "llama.cpp F32": (LlamaCpp, "F32"),
+    "ours int8": (Ours, "int8"),
+    "CTranslate2 int8": (CTranslate2, "int8"),
+    "llama.cpp Q8_0": (LlamaCpp, "Q8_0"),
+}
