@@ -100,10 +100,11 @@ def check_contents(name: AnyPath, start: bytes) -> None:
 def existing_file(path: AnyPath) -> Path:
     """The path, once it is known to be a file with its real contents."""
     path = Path(path)
-    if not path.is_file():
+    if path.is_dir() or not path.exists():
         raise FileNotFoundError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}")
-    with path.open("rb") as file:
-        check_contents(path, file.read(32))
+    if path.is_file():  # a pipe can be read only once
+        with path.open("rb") as file:
+            check_contents(path, file.read(32))
     return path
 
 
@@ -278,11 +279,11 @@ class Network(nn.Module):
         """Mean cross-entropy of logits (B, T, vocab_size) against targets (B, T). A target of -100 is skipped."""
         if logits.shape[:-1] != targets.shape:
             raise ValueError(f"targets must have the shape {tuple(logits.shape[:-1])}, not {tuple(targets.shape)}")
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+        return F.cross_entropy(logits.flatten(0, -2), targets.flatten().long())
 
     def _structure(self) -> set[tuple[Any, ...]]:
         """Everything but the weights that decides what the layers compute."""
-        settings = ("eps", "activation", "norm_first", "batch_first", "num_heads", "add_zero_attn", "max_norm")
+        settings = ("eps", "activation", "norm_first", "batch_first", "num_heads", "max_norm", "elementwise_affine")
         return {
             (name, type(module), *map(vars(module).get, settings))
             for name, module in self.named_modules(remove_duplicate=False)
@@ -302,8 +303,9 @@ class Network(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Record what shapes cannot show. Metadata adds no key, and survives torch.save."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata") and self._structure() <= self._as_built:
-            destination._metadata[prefix[:-1]]["tinyllm"] = dataclasses.asdict(self.config)
+        if hasattr(destination, "_metadata"):
+            record = dataclasses.asdict(self.config) if self._structure() <= self._as_built else {"changed": True}
+            destination._metadata[prefix[:-1]]["tinyllm"] = record
 
 
 def check_ids(ids: Any) -> None:
@@ -460,8 +462,11 @@ class LibraryCodec:
         self.special = {token["content"] for token in spec["added_tokens"] if token.get("special")}
 
         # What the file's template puts around a text, found by encoding one with and without it.
-        probe = next(token for token in self.vocab if token not in self.special and self.encode(token, False))
-        bare, whole = self.encode(probe, False), self.reader.encode(probe).ids
+        for probe in sorted(self.vocab.keys() - self.special):
+            with contextlib.suppress(ValueError):
+                if bare := self.encode(probe, False):
+                    break
+        whole = self.reader.encode(probe).ids
         at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
         self.prefix, self.suffix = whole[:at], whole[at + len(bare) :]
 
@@ -541,8 +546,9 @@ class Tokenizer:
         return self._codec.decode([i for i in ids if not (skip_special_tokens and i in self.special_ids)])
 
     def save(self, path: AnyPath) -> None:
-        with staged(Path(path).parent) as stage:
-            (stage / Path(path).name).write_bytes(self.source)
+        path = Path(path) / TOKENIZER if Path(path).is_dir() else Path(path)
+        with staged(path.parent) as stage:
+            (stage / path.name).write_bytes(self.source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source,)
@@ -975,9 +981,13 @@ class TextWriter:
     def write(self, tokens: list[int], last: bool) -> str:
         self.pending += tokens
         before, after = self.decode(self.context), self.decode(self.context + self.pending)
-        if self.pending and (last or not after.endswith("\ufffd")):
-            self.held += after[len(before) :] if after.startswith(before) else self.decode(self.pending)
-            self.context, self.pending = self.pending, []
+        ready = len(self.pending) if last or not after.endswith("\ufffd") else 0
+        if not ready and len(self.pending) > 8:  # no character is that long: let go of all but the newest tokens
+            older, newest = self.decode(self.context + self.pending[:-4]), self.decode(self.pending[-4:])
+            ready, after = (len(self.pending) - 4, older) if older + newest == after else (0, after)
+        if ready:
+            self.context, self.pending = self.pending[:ready], self.pending[ready:]
+            self.held += after[len(before) :] if after.startswith(before) else self.decode(self.context)
 
         text, end = self.held, len(self.held)
         found = min((text.find(stop) for stop in self.stops if stop in text), default=math.inf)
@@ -1015,7 +1025,7 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages, block_size: int) -> li
         if message["role"] == "user" or n == 0:  # a turn opens with the user
             prompt = ids
     if not prompt:
-        raise ValueError(f"the last message takes {len(ids)} tokens, but the window holds {block_size}: shorten it")
+        raise ValueError(f"the last turn takes {len(ids)} tokens, but the window holds {block_size}: shorten it")
     return prompt
 
 
@@ -1065,7 +1075,7 @@ def log_probabilities(
 
 SETTING_NAMES = {
     "n_head": ("n_head", "n_heads", "nhead", "num_heads", "num_attention_heads", "heads"),
-    "activation": ("activation", "activation_function"),
+    "activation": ("activation", "activation_function", "activation_fn", "hidden_act", "act"),
 }
 FIXED_SETTINGS = {"norm_first": True, "layer_norm_eps": 1e-5}
 MOST_PADDING = 128  # embedding rows beyond a tokenizer that is only presumed to belong
@@ -1082,6 +1092,8 @@ def read_config(path: Path) -> Config:
             raise ValueError(f"format_version {version} is newer than this file reads: use the folder's {MODEL_FILE}")
         if missing := [name for name in SIZES if name not in stored]:
             raise ValueError(f"it lacks {', '.join(missing)}; tinyllm-export converts other projects' folders")
+        if "format_version" not in stored and type(stored.get("eos_token_id")) is not int:
+            stored.pop("eos_token_id", None)  # the original file let this key hold anything
         return Config(**{f.name: stored[f.name] for f in dataclasses.fields(Config) if f.name in stored})
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"cannot use {path}: {error}") from None
@@ -1116,12 +1128,23 @@ def read_checkpoint(path: Path, trust: bool) -> Any:
                 f"{path} holds a {found[1]} object, and only tensors and plain values are loaded: "
                 "tinyllm-export (python -m export) opens checkpoints without running their objects"
             ) from None
-        raise ValueError(f"{path} is cut short, or is not a checkpoint that torch can load safely") from error
+        raise ValueError(
+            f"{path} is cut short, or is a pickle that weights_only=True cannot read. Copy it again or, where it was "
+            "trained, save only the weights: torch.save(model.state_dict(), path)"
+        ) from error
 
 
 def recorded_settings(state: State) -> dict[str, Any]:
     """The config that `Network` put in a state_dict's metadata, or nothing."""
     return next((entry["tinyllm"] for entry in getattr(state, "_metadata", {}).values() if "tinyllm" in entry), {})
+
+
+def nested_settings(content: dict[Any, Any], path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each dict in a checkpoint that may hold settings, such as `hparams`, with the keys that lead to it."""
+    yield path[1:] or "the checkpoint", {key: value for key, value in content.items() if not isinstance(value, Tensor)}
+    for key, value in content.items():
+        if isinstance(key, str) and isinstance(value, dict) and path.count(".") < 3:
+            yield from nested_settings(value, f"{path}.{key}")
 
 
 def settle(setting: str, sources: Mapping[str, Mapping[str, Any]]) -> tuple[Any, str]:
@@ -1143,7 +1166,8 @@ def describe(state: State, sources: Mapping[str, Mapping[str, Any]], activation:
     final_norm = "layernorm" if "blocks.norm.bias" in state else "rmsnorm"
     settle("final_norm", {**sources, "the tensors": {"final_norm": final_norm}})
     n_head = settle("n_head", sources)[0]
-    activation = settle("activation", sources)[0] or activation or ("gelu" if final_norm == "rmsnorm" else None)
+    usual = activation or ("gelu" if final_norm == "rmsnorm" else None)
+    activation = settle("activation", sources)[0] or (None if settle("changed", sources)[0] is True else usual)
     if n_head is None:
         raise ValueError("the checkpoint does not record its head count, nor do shapes show it: pass n_head (--n-head)")
     if activation is None:
@@ -1178,6 +1202,8 @@ def checked_weights(state: State, config: Config, dtype: torch.dtype | None = No
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.element_size() == 1:
             raise ValueError(f"{name} holds {getattr(tensor, 'dtype', type(tensor))}, not floats of 16 bits or more")
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise ValueError(f"{name} is a meta or sparse tensor: save the model's real, dense weights")
         if tensor.shape != shapes[name]:
             sizes = ", ".join(f"{size} {getattr(config, size)}" for size in SIZES)
             raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shapes[name]} as follows from {sizes}")
@@ -1201,16 +1227,23 @@ class SkipInit(torch.overrides.TorchFunctionMode):
     """Leaves new parameters unfilled: drawing weights only to replace them would take most of a load."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"):
-            return args[0] if args else kwargs["tensor"]
+        fills = func.__name__ in ("normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_")
+        if fills and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
         return func(*args, **kwargs or {})
+
+
+@functools.cache
+def own_source() -> bytes:
+    """This file. It is read at the first load, so that a model can be saved after its folder has gone."""
+    return Path(__file__).read_bytes()
 
 
 def write_model(folder: Path, config: Config, state: State, tokenizer: bytes | None, **more_config: Any) -> None:
     stored = {"model_type": "tinyllm", "format_version": FORMAT_VERSION, **dataclasses.asdict(config), **more_config}
     text = json.dumps({key: value for key, value in stored.items() if value is not None}, indent=2)
     (folder / CONFIG).write_text(text + "\n", "utf-8")
-    shutil.copyfile(__file__, folder / MODEL_FILE)
+    (folder / MODEL_FILE).write_bytes(own_source())
     if tokenizer:
         (folder / TOKENIZER).write_bytes(tokenizer)
     tensors, storages = {}, set()
@@ -1269,8 +1302,7 @@ class TinyLM(Network):
         if not isinstance(state, dict):
             raise ValueError(f"{path} holds no state_dict: save one with torch.save(model.state_dict(), path)")
         sources = {"you": {"n_head": n_head, "activation": activation}, "the state_dict": recorded_settings(state)}
-        if isinstance(checkpoint.get("hparams"), dict):
-            sources["hparams"] = checkpoint["hparams"]
+        sources.update(nested_settings(checkpoint))
         state = {re.sub(r"\b(module|_orig_mod)\.", "", str(name)): tensor for name, tensor in state.items()}
         model = cls._from_state(state, describe(state, sources), device, torch.float32, quantize)
         try:
@@ -1295,7 +1327,9 @@ class TinyLM(Network):
         if quantize and device.type != "cpu":
             raise ValueError(f"int8 runs on the CPU only: on {device}, use dtype=torch.bfloat16")
         state = checked_weights(state, config, dtype)
-        with torch.device("meta"), SkipInit():
+        with contextlib.suppress(NameError, OSError):  # pasted into a notebook, this code has no file
+            own_source()
+        with torch.device("meta" if cls.__init__ is Network.__init__ else device), SkipInit():  # others may add buffers
             model = cls(**{key: value for key, value in vars(config).items() if key != "eos_token_id"})
         # Copies, so that the model outlives its file.
         state = {name: torch.empty(t.shape, dtype=dtype, device=device).copy_(t.detach()) for name, t in state.items()}
@@ -1329,7 +1363,8 @@ class TinyLM(Network):
             if not hasattr(tokenizer, "encode_prompt"):  # each copy of this file has its own Tokenizer class
                 raise TypeError(f"assign a Tokenizer.from_file(path) of this module, not a {type(tokenizer)}")
             check_fit(tokenizer, self.vocab_size)
-            if self.config.eos_token_id not in tokenizer.special_ids:
+            old = getattr(self._tokenizer, "source", self._tokenizer)
+            if self.config.eos_token_id is None or old not in (None, tokenizer.source):
                 self.config = dataclasses.replace(self.config, eos_token_id=tokenizer.eos_token_id)
         self._tokenizer = tokenizer
 
@@ -1425,6 +1460,8 @@ class TinyLM(Network):
         seed: int | None = None, slide: int | None = None, **sampling: Any,
     ) -> Iterator[tuple[int, str]]:  # fmt: skip
         """Check the options now; then yield (prompt's index, piece of text) for each token, the piece maybe empty."""
+        for name in sampling:
+            check_choice("an option", name, [*Sampler.__dataclass_fields__, "seed", "stop", "slide"])
         tokenizer, sampler = self._required_tokenizer(), Sampler(**sampling)
         slide = max(1, self.block_size // 4) if slide is None else slide
         self._check_lengths(max_new_tokens, slide)
@@ -1486,15 +1523,15 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def load_model(args: argparse.Namespace) -> TinyLM:
-    """Load the model that was named, or else the folder's own: a config.json, failing that its one checkpoint."""
+    """Load the model that was named, or else the folder's own: its weights, failing those its one checkpoint."""
     places = [args.model] if args.model else [Path(__file__).parent, Path.cwd()]  # unresolved: caches use symlinks
     for place in places:
-        if (place / CONFIG).exists() or (place / WEIGHTS).exists():
+        found = [place] if place.is_file() else sorted(place.glob("*.pt"))
+        if (place / WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
             model = TinyLM.from_pretrained(place, args.device, quantize=args.quantize)
             for setting in SETTING_NAMES:
                 settle(setting, {"you": vars(args), CONFIG: vars(model.config)})
             return model
-        found = [place] if place.is_file() else sorted(place.glob("*.pt"))
         if len(found) > 1:
             raise ValueError(f"choose a checkpoint with --model: {', '.join(map(str, found))}")
         if found:

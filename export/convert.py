@@ -65,6 +65,7 @@ def convert(checkpoint: Checkpoint, options: Namespace) -> TinyLM:
     model.config = replace(model.config, eos_token_id=end_token(options.eos_token, tokenizer, config.eos_token_id))
 
     say("heads", f"{n_head}, from {grounds}")
+    say("activation", f"{config.activation}, from {settle('activation', sources)[1] or 'the layout'}")
     say("shape", ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None))
     say("dropped", ", ".join(dropped) or "nothing")
     if checkpoint.replaced_objects:

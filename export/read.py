@@ -12,9 +12,8 @@ from torch import Tensor
 
 from modeling_tinyllm import CONFIG, SETTING_NAMES, WEIGHTS, State, existing_file, read_weights, recorded_settings
 
-from .standins import StandIn, attributes, is_module, open_inertly
+from .standins import StandIn, attributes, is_module, open_inertly, plain_value
 
-SETTINGS_KEYS = ("hparams", "hyper_parameters", "model_args", "config", "model_config", "cfg", "args")
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
 ACTIVATION_NAMES = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 
@@ -81,7 +80,7 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
             checkpoint.tensor_sets[where] = tensors
             checkpoint.settings[f"the {where or 'state_dict'} metadata"] = recorded_settings(place)
         # A nanoGPT run that did not start from scratch ignored the shape in its `config`.
-        if (not keys or keys[0] in SETTINGS_KEYS) and place.get("init_from", "scratch") == "scratch":
+        if place.get("init_from", "scratch") == "scratch":
             checkpoint.settings[where or "the checkpoint"] = plain_settings(place)
         if not keys or keys[-1] not in VOCABULARY_KEYS:
             checkpoint.vocabularies |= {".".join((*keys, k)): place[k] for k in VOCABULARY_KEYS if k in place}
@@ -111,9 +110,9 @@ def walk(content: Any) -> Iterator[tuple[tuple[str, ...], dict[Any, Any]]]:
 
 
 def plain_settings(place: dict[Any, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in place.items() if isinstance(value, str | int | float)}
+    settings = {k: plain for k, value in place.items() if isinstance(plain := plain_value(value), str | int | float)}
     for key in SETTING_NAMES["activation"]:
-        if place.get(key) is not None:
+        if not isinstance(place.get(key), Tensor | dict | None):
             settings[key] = activation_name(place[key])
     return settings
 

@@ -28,6 +28,7 @@ def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
     """A model is whatever shares a prefix with a position table."""
     anchors = "|".join(re.escape(next(iter(layout.outer))) for layout in LAYOUTS)
     found: dict[str, tuple[State, State]] = {}  # by label: a model's tensors, and those beside it of no model
+    loose: State = {}  # tensors in dicts that hold no model
     for where, wrapped in tensor_sets.items():
         tensors = {WRAPPERS.sub("", name): tensor for name, tensor in wrapped.items()}
         if len(tensors) < len(wrapped):
@@ -35,6 +36,7 @@ def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
         prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(|.*\.)(?:{anchors})weight", name))]
         owners = {name: max((p for p in prefixes if name.startswith(p)), default=None) for name in tensors}
         strays = {name: tensor for name, tensor in tensors.items() if owners[name] is None}
+        loose |= {} if prefixes else {f"{where}.{name}".strip("."): tensor for name, tensor in tensors.items()}
         for prefix in prefixes:
             own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if owners[name] == prefix}
             found[f"{where}.{prefix}".strip(".") or "top"] = own, strays
@@ -46,9 +48,14 @@ def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
     label = choice or next(iter(found))
     own, strays = found[label]
     buffers = [name for name, tensor in (own | strays).items() if is_buffer(name, tensor)]
-    if matrices := [name for name, tensor in strays.items() if tensor.dim() > 1 and name not in buffers]:
-        raise unknown_layout(matrices)  # such as a head that was trained outside the model
     layout, state = rename({name: tensor for name, tensor in own.items() if name not in buffers})
+
+    # A head, or any layer, that was trained outside the model must not be dropped.
+    table = state["tok.weight"].shape if "tok.weight" in state else ()
+    outside = [name for name, t in strays.items() if name not in buffers and (t.dim() > 1 or t.shape == table[:1])]
+    outside += [name for name, tensor in loose.items() if "head.weight" not in state and tensor.shape == table]
+    if outside:
+        raise unknown_layout(outside)
     return Weights(label, layout, state, sorted({*buffers, *strays}))
 
 

@@ -14,10 +14,11 @@ from modeling_tinyllm import check_pickle_is_safe, read_checkpoint
 class StandIn:
     """Takes whatever the real class or function would have been given, and only remembers it."""
 
+    args: tuple[Any, ...] = ()
     state: Any = None
 
     def __init__(self, *args: Any) -> None:
-        pass
+        self.args = args
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -34,6 +35,14 @@ def attributes(value: Any) -> dict[Any, Any]:
     """The contents of a dict or of a replaced object, such as a Namespace or a dataclass."""
     value = value.state if isinstance(value, StandIn) else value
     return value if isinstance(value, dict) else {}
+
+
+def plain_value(value: Any) -> Any:
+    """A replaced NumPy integer as an int; anything else as it is."""
+    match getattr(value, "args", None):
+        case (StandIn(args=("i4" | "i8", *_)), bytes(raw)):
+            return int.from_bytes(raw, "little", signed=True)
+    return value
 
 
 def is_module(value: Any) -> bool:

@@ -13,7 +13,7 @@ def find_tokenizer(
     file: Path | None, chars: Path | None, held: dict[str, Any], folder: Path, rows: int
 ) -> tuple[Tokenizer | None, str]:
     """The tokenizer and where it came from: the user, else the checkpoint, else the checkpoint's folder."""
-    found = {f"the checkpoint's {key}": own for key, value in held.items() if (own := from_held(value))}
+    found = held_tokenizers(held, rows)
     if file:
         found = {"--tokenizer": Tokenizer.from_file(file / TOKENIZER if file.is_dir() else file)} | found
     if chars:
@@ -40,14 +40,27 @@ def from_lesson_text(path: Path, rows: int) -> Tokenizer:
     raise ValueError(f"{sizes}: pass the very text that it was trained on")
 
 
+def held_tokenizers(held: dict[str, Any], rows: int) -> dict[str, Tokenizer]:
+    """The checkpoint's character vocabularies that are sure to give the ids of training."""
+    found = {}
+    for key, value in held.items():
+        tokenizer = from_held(value)
+        if tokenizer is None and isinstance(value, dict):
+            return {}  # the real table has more than characters, so no list of characters gives its ids
+        if tokenizer and (isinstance(value, dict) or tokenizer.vocab_size == rows):  # a list may have been shifted
+            found[f"the checkpoint's {key}"] = tokenizer
+    return found
+
+
 def from_held(value: Any) -> Tokenizer | None:
     """A tokenizer from a string or list of characters, a character-to-id dict or its inverse; None for other things."""
     if isinstance(value, dict):
         by_id = value if 0 in value else {i: c for c, i in value.items() if isinstance(i, int)}
         value = [by_id.get(i) for i in range(len(value))]
-    if isinstance(value, str | list | tuple) and value and all(isinstance(c, str) and len(c) == 1 for c in value):
+    try:
         return Tokenizer.from_characters(value)
-    return None
+    except (TypeError, ValueError):
+        return None
 
 
 def from_gpt2_files(folder: Path) -> Tokenizer:
