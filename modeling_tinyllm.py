@@ -292,12 +292,14 @@ class Network(nn.Module):
 
     def _is_customised(self) -> bool:
         """Whether `forward` may compute something other than the network above."""
+        modules = list(self.modules())
+        kinds = {(type(p), p.dtype) for module in modules for p in module._parameters.values() if p is not None}
         return (
-            any(map(is_intercepted, self.modules()))
+            any(map(is_intercepted, modules))
             or bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
             or (type(self).forward, type(self).__call__) != (Network.forward, Network.__call__)
             or self._structure() != self._as_built
-            or {(type(p), p.dtype) for p in self.parameters()} != {(nn.Parameter, self.tok.weight.dtype)}
+            or kinds != {(nn.Parameter, self.tok.weight.dtype)}
         )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -569,7 +571,8 @@ class Int8(NamedTuple):
 
 
 def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    scales = matrix.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127)
+    """Int8 values and a scale a row. The scales are bfloat16, with room for that rounding."""
+    scales = matrix.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(126.9).bfloat16()
     return (matrix / scales).round_().to(torch.int8), scales
 
 
@@ -582,57 +585,78 @@ def int8_copy(weight: Tensor, old: Int8 | None = None) -> Int8:
     return Int8(values, scales.flatten(), version, weight.detach().diagonal().clone())
 
 
-class Linear:
-    """x @ weight.T + bias for x of (rows, inputs), during one call. Copies made here go with the call."""
+class Linear(dict[int, Function]):
+    """A layer during one call: linear[rows] is the best function for x of (rows, inputs), and each method below makes
+    one. Copies made here go with the call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, int8: Int8 | None = None) -> None:
-        self.weight, self.bias, self.int8 = weight, bias, int8
-        self.packed, self.calls = weight, 0
-        self.chosen: dict[int, Callable[[Linear, Tensor], Tensor]] = {}
+        self.weight, self.packed, self.calls, self.int8 = weight, weight, 0, int8
+        self.bias = weight.new_zeros(len(weight)) if bias is None else bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.shape[0]
-        if rows not in self.chosen:
-            self.chosen[rows] = next(filter(works, self.candidates(rows)), Linear.plain)
-        return self.chosen[rows](self, x)
+        return self[x.shape[0]](x)
 
-    def candidates(self, rows: int) -> Iterator[Callable[["Linear", Tensor], Tensor]]:
+    def __missing__(self, rows: int) -> Function:
+        self[rows] = next(filter(works, self.candidates(rows)), Linear.plain)(self, rows)
+        return self[rows]
+
+    def candidates(self, rows: int) -> Iterator[Callable[["Linear", int], Function]]:
         """The kernels that beat F.linear for this many rows, best first."""
-        cpu = torch.backends.cpu.get_cpu_capability()
+        cpu, work = torch.backends.cpu.get_cpu_capability(), rows * self.weight.numel()
         if not self.weight.is_cpu or not cpu.startswith("AVX"):
             return
         if self.int8 and rows <= 4:
             yield Linear.int8_weights
         if self.int8 and has_vnni():
             yield Linear.int8_products
-        if self.weight.dtype == torch.float32 and self.weight.is_contiguous() and rows * self.weight.numel() >= 2**18:
-            yield Linear.onednn
+        if self.weight.dtype == torch.float32 and self.weight.is_contiguous():
+            if len(self.weight) % 8 == 0 and (work < 2**18 if cpu == "AVX512" else work < 2**22 or rows < 8):
+                yield Linear.sliced
+            if work >= 2**18:
+                yield Linear.onednn
 
-    def plain(self, x: Tensor) -> Tensor:
-        if x.dtype == self.weight.dtype:
-            return F.linear(x, self.weight, self.bias)
-        return F.linear(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)
+    def plain(self, rows: int) -> Function:
+        weight, bias = self.weight, self.bias
+        return lambda x: F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
-    def onednn(self, x: Tensor) -> Tensor:
-        self.calls += 1
-        if self.calls == 16 and x.shape[0] > 1 and works(Linear.onednn_packed):  # a call this long repays the copy
-            return self.onednn_packed(x)
-        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
+    def sliced(self, rows: int) -> Function:
+        """As a batch of eight slices, which spreads over threads where a thin product does not."""
+        weight, bias = self.weight.unflatten(0, (8, -1)), self.bias.reshape(8, -1, 1)
+        if rows == 1:
+            return lambda x: torch.baddbmm(bias, weight, x.expand(8, 1, -1).mT).view(1, -1)
+        return lambda x: torch.baddbmm(bias, weight, x.T.expand(8, -1, -1)).view(-1, rows).T.contiguous()
 
-    def onednn_packed(self, x: Tensor) -> Tensor:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, x.shape[0])
-        return self.onednn(x)
+    def onednn(self, rows: int) -> Function:
+        product = torch.ops.mkldnn._linear_pointwise.default
+        pack = (rows > 1 or torch.backends.cpu.get_cpu_capability() == "AVX512") and rows <= 64
 
-    def int8_weights(self, x: Tensor) -> Tensor:
+        def run(x: Tensor) -> Tensor:
+            self.calls += pack
+            if pack and self.calls == 16 and works(Linear.onednn_packed):  # a call this long repays the copy
+                self.onednn_packed(rows)
+            return product(x, self.packed, self.bias, "none", [], "")
+
+        return run
+
+    def onednn_packed(self, rows: int) -> Function:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, rows)
+        return self.onednn(rows)
+
+    def int8_weights(self, rows: int) -> Function:
         assert self.int8
-        y = torch._weight_int8pack_mm(x.bfloat16(), self.int8.values, self.int8.scales.bfloat16())
-        return y.float() if self.bias is None else y + self.bias
+        values, scales, bias = self.int8.values, self.int8.scales, self.bias.float()
+        return lambda x: torch._weight_int8pack_mm(x.bfloat16(), values, scales) + bias
 
-    def int8_products(self, x: Tensor) -> Tensor:
+    def int8_products(self, rows: int) -> Function:
         assert self.int8
-        values, scales = quantize_rows(x)
-        y = torch._int_mm(values, self.int8.values.T).mul(scales).mul_(self.int8.scales)
-        return y if self.bias is None else y.add_(self.bias)
+        values, scales, bias = self.int8.values.T, self.int8.scales.float(), self.bias.float()
+
+        def run(x: Tensor) -> Tensor:
+            x, x_scales = quantize_rows(x)
+            y = torch._int_mm(x, values).float().mul_(x_scales.float())
+            return torch.addcmul(bias, y, scales, out=y)
+
+        return run
 
 
 def has_vnni() -> bool:
@@ -642,12 +666,12 @@ def has_vnni() -> bool:
 
 
 @functools.cache
-def works(kernel: Callable[[Linear, Tensor], Tensor]) -> bool:
+def works(kernel: Callable[[Linear, int], Function]) -> bool:
     """Whether the kernel exists and is right, on full-scale values: without VNNI some int8 sums saturate."""
     signs = torch.arange(96 * 64, dtype=torch.float32, device="cpu").square().sin().sign().view(96, 64)
-    x, weight, bias = signs[:19], signs[:67] * 127 / 128, signs[:67, 1].clone()
+    x, weight, bias = signs[:19], signs[:72] * 127 / 128, signs[:72, 1].clone()
     try:
-        result = kernel(Linear(weight, bias, int8_copy(weight)), x)
+        result = kernel(Linear(weight, bias, int8_copy(weight)), len(x))(x)
         return torch.allclose(result, F.linear(x, weight, bias), rtol=0.01, atol=0.02)
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -658,7 +682,7 @@ def rescored(head: Linear, x: Tensor) -> Tensor:
     logits = head(x)
     best = logits.topk(min(64, logits.size(1)), sorted=False).indices  # (rows, 64)
     exact = torch.bmm(F.embedding(best, head.weight).float(), x.unsqueeze(2)).squeeze(2)
-    return logits.scatter_(1, best, exact if head.bias is None else exact + head.bias[best])
+    return logits.scatter_(1, best, exact + head.bias[best])
 
 
 # ==== 6. Engines ======================================================================================================
@@ -686,6 +710,8 @@ def similar_lengths(lengths: Sequence[int], budget: int = 512) -> Iterator[list[
 
 class Engine:
     """Logits through the model's own `forward`, for a model that its user has changed."""
+
+    quantized = False
 
     def __init__(self, model: Network) -> None:
         self.model, self.device = model, next(model.parameters()).device
@@ -756,6 +782,7 @@ class CachedEngine(Engine):
     def __init__(self, model: Network, int8: dict[str, Int8] | None) -> None:
         super().__init__(model)
         self.tok, self.pos, self.heads = model.tok.weight, model.pos.weight, model.config.n_head
+        self.quantized = int8 is not None
         on_cpu = self.device.type == "cpu"  # where attention is several times slower in half precision
         self.dtype = torch.promote_types(self.tok.dtype, torch.float32) if on_cpu else self.tok.dtype
 
@@ -829,13 +856,13 @@ class CachedEngine(Engine):
     def step(self, rows: list[Row]) -> Tensor:
         """Run each row's last token against its cached ones."""
         B, ends = len(rows), [len(row.tokens) - row.start for row in rows]
-        ids, positions = torch.tensor([[row.tokens[-1] for row in rows], [end - 1 for end in ends]], device=self.device)
+        table = [[row.tokens[-1] for row in rows], [end - 1 for end in ends], range(B)]
+        ids, positions, places = torch.tensor(table, dtype=torch.int64, device=self.device).unbind()
         cache = self.cache[:, :, :B, :, : max(ends)]
         keys, values = cache[:, 0].unbind(), cache[:, 1].unbind()
         ragged = min(ends) < max(ends)
         visible = torch.arange(max(ends), device=self.device) <= positions.view(B, 1, 1, 1) if ragged else None
         newest = cache[..., -1:, :].permute(0, 2, 1, 3, 4, 5).unbind()
-        places = torch.arange(B, device=self.device)
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             qkv = qkv.view(B, 3, self.heads, 1, -1)
@@ -912,7 +939,7 @@ class Sampler:
             noise = noise.exponential_(generator=self.generator).to(logits.device)
             scores = scores / (noise.gather(1, tokens) if like_multinomial and tokens is not None else noise)
         best, picks = scores.max(1, keepdim=True)
-        if best.isnan().any():
+        if any(map(math.isnan, best.flatten().tolist())):
             raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
         return (picks if tokens is None else tokens.gather(1, picks)).flatten().tolist()
 
@@ -923,7 +950,7 @@ def token_loop(
     """Give each unfinished row one more token, then yield those rows. A row whose window is full drops `slide` tokens
     and is read again: learned positions make a cache impossible to shift."""
     live, block_size = list(rows), engine.model.block_size
-    like_multinomial = len(rows) == 1
+    like_multinomial = len(rows) == 1 and not engine.quantized  # only then can the tokens match an uncached loop's
     banned_ids = torch.tensor(banned, dtype=torch.int64, device=engine.device)
     engine.open(len(rows), min(block_size, max(len(row.tokens) for row in rows) + max_new_tokens))
     for _ in range(max_new_tokens):
@@ -1207,11 +1234,11 @@ def checked_weights(state: State, config: Config, dtype: torch.dtype | None = No
         if tensor.shape != shapes[name]:
             sizes = ", ".join(f"{size} {getattr(config, size)}" for size in SIZES)
             raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shapes[name]} as follows from {sizes}")
-        extremes = torch.stack(tensor.detach().aminmax())
-        if not extremes.isfinite().all():
+        low, high = map(float, tensor.detach().aminmax())
+        if not math.isfinite(low + high):
             raise ValueError(f"{name} holds NaN or infinity: training diverged, or the file is damaged")
-        if not extremes.to(dtype or tensor.dtype).isfinite().all():
-            raise ValueError(f"{name} reaches {extremes.abs().max():g}, which overflows {dtype}: use a wider type")
+        if dtype and max(-low, high) > torch.finfo(dtype).max:
+            raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
     if head is not None and not same(head, state["tok.weight"]):
         raise ValueError("head.weight differs from tok.weight: set tie_word_embeddings to false in config.json")
     return state

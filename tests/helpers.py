@@ -1,0 +1,95 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reference import scramble
+
+from modeling_tinyllm import TinyLM
+
+ROOT = Path(__file__).parent.parent
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+SPECIALS = ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|eot|>"]
+SHAPE = {"vocab_size": 300, "d_model": 32, "n_head": 4, "n_layer": 2, "d_ff": 64, "block_size": 16}
+ARCHITECTURES = {
+    "tinylm": {},
+    "minigpt": {"activation": "relu", "final_norm": "layernorm", "tie_word_embeddings": False, "head_bias": True},
+    "gpt2": {"activation": "gelu_tanh", "final_norm": "layernorm"},
+}
+WIDE = {"vocab_size": 1100, "d_model": 512, "n_layer": 1, "d_ff": 1024, "block_size": 32}  # reaches every fast kernel
+TEXT = (
+    "Once upon a time, there was a little fox. She didn't like the rain, so she'd hide in 12 boxes!\n\n"
+    '"We\'ll see," said the owl.  고객: 안녕하세요, 배송은 언제 오나요? 상담원: 내일 도착합니다. café 🦊🦉\n'
+)
+IDS = torch.tensor([[5, 17, 42, 9, 30, 21]])
+
+
+def tiny(seed=0, **settings):
+    return scramble(TinyLM(**SHAPE | settings), seed)
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def python(*args, check=True, env=None, cwd=ROOT, **options):
+    command = [sys.executable, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, cwd=cwd, env=os.environ | (env or {}), timeout=600, **options)
+    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def edit_json(path, **changes):
+    """Set keys; `...` removes one."""
+    content = json.loads(path.read_bytes()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}), "utf-8")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@torch.no_grad()
+def assert_same_logits(model, other, tolerance=0.0):
+    torch.testing.assert_close(model.eval()(IDS), other.eval()(IDS), atol=tolerance, rtol=0)
+
+
+def download(name, *files):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return [Path(hub.hf_hub_download(name, file)) for file in files][0].parent
+    except hub.errors.LocalEntryNotFoundError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+def train_bpe(vocab_size=300, specials=SPECIALS, full_alphabet=True, prefix_space=False):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if full_alphabet else []
+    settings = {"vocab_size": vocab_size, "special_tokens": specials, "initial_alphabet": alphabet}
+    tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(show_progress=False, **settings))
+    return tokenizer
+
+
+def script(model, tokens):
+    """Make the model write these tokens in turn. Returns the list in which each window that it sees is kept."""
+    windows = []
+
+    def force(module, args, logits):
+        windows.append(args[0][0].tolist())
+        forced = torch.zeros_like(logits)
+        forced[..., tokens[(len(windows) - 1) % len(tokens)]] = 1000
+        return forced
+
+    model._forward_hooks.clear()
+    model.register_forward_hook(force)
+    return windows

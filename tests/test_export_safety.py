@@ -1,0 +1,135 @@
+"""Nothing wrong, nothing lost."""
+
+import re
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import yaml
+from helpers import ROOT, assert_same_logits, contents, python, tiny
+from reference import Twin, scramble
+
+import export.write as write
+from modeling_tinyllm import TinyLM, Tokenizer
+
+
+def test_a_head_that_differs_is_kept(export):
+    twin = scramble(Twin())
+    twin.head.weight = torch.nn.Parameter(twin.tok.weight.detach().clone())
+    twin.head.weight.data[7, 3] += 1e-3
+    assert_same_logits(export(twin.state_dict(), "--n-head", 4), twin)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "message"),
+    [(torch.nan, "float32", "holds NaN"), (-torch.inf, "float32", "holds NaN"), (7e4, "float16", "reaches 70000")],
+)
+def test_numbers_that_cannot_be_stored(export, model, value, dtype, message):
+    model.pos.weight.data[3, 3] = value
+    assert f"pos.weight {message}" in export.refusal(model.state_dict(), "--dtype", dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(export, any_model, dtype):
+    exported = export(any_model.state_dict(), "--dtype", dtype)
+    assert_same_logits(exported, any_model.to(getattr(torch, dtype)).float())
+    stored = safetensors.torch.load_file(export.out / "model.safetensors")
+    assert {tensor.dtype for tensor in stored.values()} == {getattr(torch, dtype)} and "rounding" in export.said
+
+
+def test_conflicts(export, model):
+    assert "2 from the command line, but 4 from" in export.refusal(model.state_dict(), "--n-head", 2)
+    assert "'relu' from the command line, but 'gelu'" in export.refusal(model.state_dict(), "--activation", "relu")
+    assert "--activation" in export.refusal(dict(tiny(final_norm="layernorm").state_dict()), "--n-head", 4)
+    assert "n_head must be an integer of at least 1, not 0" in export.refusal(Twin().state_dict(), "--n-head", 0)
+
+
+def test_the_tokenizer_must_fit(export, tokenizer, tmp_path):
+    tokenizer.save(tmp_path / "tokenizer.json")
+    assert "300 tokens and the embedding 299" in export.refusal(tiny(vocab_size=299).state_dict(), "--allow-padding")
+    assert "300 tokens and the embedding 429" in export.refusal(tiny(vocab_size=429).state_dict())
+    assert export(tiny(vocab_size=429).state_dict(), "--allow-padding").tokenizer.vocab_size == 300
+
+
+def test_end_token(export, model, tmp_path):
+    model.tokenizer.save(tmp_path / "tokenizer.json")
+    assert "'END' is not a token" in export.refusal(model.state_dict(), "--eos-token", "END")
+    assert export(model.state_dict(), "--eos-token", "!").config.eos_token_id == model.tokenizer.vocab["!"]
+
+
+def test_replacing_needs_force_and_spares_the_rest(export, model):
+    export(model.state_dict())
+    (export.out / "README.md").write_text("mine")
+    (export.out / "notes.txt").write_text("mine too")
+    before = contents(export.out)
+    assert "--force" in export.refusal(tiny(1).state_dict())
+    assert contents(export.out) == before
+    assert_same_logits(export(tiny(1).state_dict(), "--force"), tiny(1))
+    assert {name for name, data in contents(export.out).items() if data != before[name]} <= {
+        "model.safetensors",
+        "config.json",
+    }
+
+
+def test_the_checkpoint_is_never_replaced(export, folder):
+    before, export.out = contents(folder), folder
+    for checkpoint in (folder, folder / "model.safetensors"):
+        assert "is the checkpoint itself" in export.refusal(checkpoint, "--force", "--dtype", "float16")
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("fault", ["weights", "head count"])
+def test_a_folder_that_fails_the_check_never_appears(export, model, monkeypatch, fault):
+    def faulty(folder, config, state, tokenizer, honest=write.write_model):
+        if fault == "weights":
+            state["pos.weight"] = state["pos.weight"].roll(1, 0)
+        honest(folder, config, state, tokenizer, **({"n_head": 2} if fault == "head count" else {}))
+
+    monkeypatch.setattr(write, "write_model", faulty)
+    assert "differs from the checkpoint" in export.refusal(model.state_dict())
+
+
+@pytest.mark.parametrize(("size", "message"), [(0, "is empty"), (999, "is cut short")])
+def test_a_damaged_checkpoint(export, model, size, message):
+    torch.save(model.state_dict(), export.checkpoint)
+    export.checkpoint.write_bytes(export.checkpoint.read_bytes()[:size])
+    assert message in export.refusal(export.checkpoint)
+
+
+@pytest.mark.parametrize("vocabulary", ["words", "`\"'\\\n", "고객: ", None])
+def test_the_cards_example_runs_and_nothing_leaks(export, tokenizer, tmp_path, monkeypatch, capsys, vocabulary):
+    tokenizer = tokenizer if vocabulary == "words" else vocabulary and Tokenizer.from_text(vocabulary)
+    if tokenizer:
+        tokenizer.save(tmp_path / "tokenizer.json")
+    state = tiny(vocab_size=tokenizer.vocab_size if tokenizer else 9).state_dict()
+    export({"model": state, "hparams": {"data": "/home/private", "lr": 0.0123}}, "--license", "Apache-2.0")
+    card = (export.out / "README.md").read_text("utf-8")
+    assert yaml.safe_load(card.split("---\n")[1])["license"] == "apache-2.0"
+    assert not re.search(f"private|0123|{re.escape(tmp_path.name)}", card + (export.out / "config.json").read_text())
+    assert ("token ids" in export.said) == ("token ids" in card) == (vocabulary is None)
+    monkeypatch.chdir(export.out)
+    exec(re.search(r"```python\n(.*?)\n```", card, re.S)[1])
+    assert len(capsys.readouterr().out) > 1
+
+
+def test_a_licence_stays_a_licence(export, model):
+    assert "--license takes an identifier" in export.refusal(model.state_dict(), "--license", "mit\nextra: 1")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_optimizer_state_stays_on_disk(tmp_path):
+    state = TinyLM().state_dict()
+    moments = {n: {"exp_avg": tensor.clone(), "exp_avg_sq": tensor.clone()} for n, tensor in enumerate(state.values())}
+    torch.save({"model": state, "optim": {"state": moments}}, tmp_path / "run.pt")
+    code = """
+import re, sys
+from export.cli import main
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = peak()
+assert main(sys.argv[1:]) == 0
+print(peak() - before)
+"""
+    growth = int(python("-c", code, tmp_path / "run.pt", tmp_path / "out", cwd=ROOT).stdout.split()[-1])
+    assert growth < 2.5 * (tmp_path / "out/model.safetensors").stat().st_size

@@ -1,0 +1,75 @@
+"""The wheel, the examples and the README."""
+
+import os
+import re
+import shutil
+import zipfile
+
+import pytest
+import torch
+from helpers import ROOT, TEXT, python
+
+from modeling_tinyllm import TinyLM
+
+
+def test_the_installed_wheel_exports_and_writes(model, tmp_path):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, "-w", tmp_path)
+    wheel, site = next(tmp_path.glob("*.whl")), tmp_path / "site"
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert tops == {"modeling_tinyllm.py", "tinyllm_export"}
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+
+    def installed(*args, cwd=tmp_path):
+        return python(*args, cwd=cwd, env={"PYTHONPATH": str(site)}).stdout
+
+    torch.save(model.state_dict(), tmp_path / "run.pt")
+    model.tokenizer.save(tmp_path / "tokenizer.json")
+    installed(site / "bin/tinyllm-export", "run.pt", "out", "--transformers")
+    text = installed(site / "bin/tinyllm", "Once", "--seed", 1, cwd=tmp_path / "out")
+    assert text == f"Once{model.complete('Once', seed=1)}\n"
+    assert installed("-c", "import modeling_tinyllm as m; print(m.__file__)").startswith(str(site))
+
+
+def example(name, tmp_path, *options):
+    (tmp_path / "text.txt").write_text("<|endoftext|>\n".join([TEXT] * 20), "utf-8-sig", newline="\r\n")
+    arguments = [ROOT / "examples" / name, tmp_path / "text.txt", tmp_path / "run", *options]
+    output = python(*arguments, env={"PYTHONPATH": str(ROOT)}).stdout
+    losses = [float(loss) for loss in re.findall(r"(?:train_loss=|: loss )([\d.]+)", output)]
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_train_example(export, tmp_path):
+    pytest.importorskip("deeptool")
+    example("train.py", tmp_path, "--steps", 30, "--d-model", 24, "--n-layer", 1, "--block-size", 32)
+    model = export(tmp_path / "run/checkpoint.pt")
+    assert model.config.n_head == 6 and model.tokenizer.encode("<|endoftext|><|user|><|assistant|><|eot|>") == [
+        0,
+        1,
+        2,
+        3,
+    ]
+
+
+def test_minigpt_example(tmp_path):
+    example("minigpt.py", tmp_path, "--steps", 15)
+    assert len(TinyLM.from_pretrained(tmp_path / "run").complete("고객: ", 80)) == 80
+
+
+def test_readme_examples(demo, tmp_path, monkeypatch, capsys):
+    demo.save_pretrained(tmp_path)
+    demo.save_pretrained(tmp_path / "my-model")
+    torch.save({"model": demo.state_dict()}, tmp_path / "checkpoint.pt")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    assert examples
+    for code in examples:
+        exec(code, {})
+        assert capsys.readouterr().out.strip()
+
+
+def test_the_demo_model_is_small_and_knows_english(demo):
+    assert os.path.getsize(ROOT / "model.safetensors") <= 5_000_000
+    story = "<|endoftext|>Once upon a time, there was a little girl named Lily. She liked to play in the park."
+    assert demo.score(story).bits_per_char < 0.6
