@@ -30,6 +30,7 @@ Each section uses only the ones above it. The names in `__all__` are the public 
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import heapq
@@ -585,22 +586,22 @@ def int8_copy(weight: Tensor, old: Int8 | None = None) -> Int8:
     return Int8(values, scales.flatten(), version, weight.detach().diagonal().clone())
 
 
-class Linear(dict[int, Function]):
-    """A layer during one call: linear[rows] is the best function for x of (rows, inputs), and each method below makes
-    one. Copies made here go with the call."""
+class Linear:
+    """x @ weight.T + bias for x of (rows, inputs), during one call. Copies made here go with the call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, int8: Int8 | None = None) -> None:
         self.weight, self.packed, self.calls, self.int8 = weight, weight, 0, int8
         self.bias = weight.new_zeros(len(weight)) if bias is None else bias
+        self.slices: tuple[Tensor, Tensor] | None = None
+        self.chosen: dict[int, Kernel] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self[x.shape[0]](x)
+        rows = x.shape[0]
+        if rows not in self.chosen:
+            self.chosen[rows] = next(filter(works, self.candidates(rows)), Linear.plain)
+        return self.chosen[rows](self, x)
 
-    def __missing__(self, rows: int) -> Function:
-        self[rows] = next(filter(works, self.candidates(rows)), Linear.plain)(self, rows)
-        return self[rows]
-
-    def candidates(self, rows: int) -> Iterator[Callable[["Linear", int], Function]]:
+    def candidates(self, rows: int) -> Iterator["Kernel"]:
         """The kernels that beat F.linear for this many rows, best first."""
         cpu, work = torch.backends.cpu.get_cpu_capability(), rows * self.weight.numel()
         if not self.weight.is_cpu or not cpu.startswith("AVX"):
@@ -615,48 +616,38 @@ class Linear(dict[int, Function]):
             if work >= 2**18:
                 yield Linear.onednn
 
-    def plain(self, rows: int) -> Function:
-        weight, bias = self.weight, self.bias
-        return lambda x: F.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+    def plain(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias).to(x.dtype)
 
-    def sliced(self, rows: int) -> Function:
+    def sliced(self, x: Tensor) -> Tensor:
         """As a batch of eight slices, which spreads over threads where a thin product does not."""
-        weight, bias = self.weight.unflatten(0, (8, -1)), self.bias.reshape(8, -1, 1)
-        if rows == 1:
-            return lambda x: torch.baddbmm(bias, weight, x.expand(8, 1, -1).mT).view(1, -1)
-        return lambda x: torch.baddbmm(bias, weight, x.T.expand(8, -1, -1)).view(-1, rows).T.contiguous()
+        self.slices = self.slices or (self.bias.reshape(8, -1, 1), self.weight.view(8, -1, x.shape[1]))
+        y = torch.baddbmm(*self.slices, x.as_strided((8, *x.shape[::-1]), (0, *x.stride()[::-1])))  # x.T, eight times
+        return y.view(1, -1) if x.shape[0] == 1 else y.view(-1, x.shape[0]).T.contiguous()
 
-    def onednn(self, rows: int) -> Function:
-        product = torch.ops.mkldnn._linear_pointwise.default
-        pack = (rows > 1 or torch.backends.cpu.get_cpu_capability() == "AVX512") and rows <= 64
+    def onednn(self, x: Tensor) -> Tensor:
+        self.calls += 1
+        pays = self.calls == 16 and (x.shape[0] > 1 or torch.backends.cpu.get_cpu_capability() == "AVX512")
+        if pays and works(Linear.onednn_packed):  # a call this long repays a copy in oneDNN's own layout
+            return self.onednn_packed(x)
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
 
-        def run(x: Tensor) -> Tensor:
-            self.calls += pack
-            if pack and self.calls == 16 and works(Linear.onednn_packed):  # a call this long repays the copy
-                self.onednn_packed(rows)
-            return product(x, self.packed, self.bias, "none", [], "")
+    def onednn_packed(self, x: Tensor) -> Tensor:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, x.shape[0])
+        return self.onednn(x)
 
-        return run
-
-    def onednn_packed(self, rows: int) -> Function:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, rows)
-        return self.onednn(rows)
-
-    def int8_weights(self, rows: int) -> Function:
+    def int8_weights(self, x: Tensor) -> Tensor:
         assert self.int8
-        values, scales, bias = self.int8.values, self.int8.scales, self.bias.float()
-        return lambda x: torch._weight_int8pack_mm(x.bfloat16(), values, scales) + bias
+        return torch._weight_int8pack_mm(x.bfloat16(), self.int8.values, self.int8.scales) + self.bias.float()
 
-    def int8_products(self, rows: int) -> Function:
+    def int8_products(self, x: Tensor) -> Tensor:
         assert self.int8
-        values, scales, bias = self.int8.values.T, self.int8.scales.float(), self.bias.float()
+        values, scales = quantize_rows(x)
+        y = torch._int_mm(values, self.int8.values.T).float().mul_(scales.float())
+        return torch.addcmul(self.bias.float(), y, self.int8.scales.float(), out=y)
 
-        def run(x: Tensor) -> Tensor:
-            x, x_scales = quantize_rows(x)
-            y = torch._int_mm(x, values).float().mul_(x_scales.float())
-            return torch.addcmul(bias, y, scales, out=y)
 
-        return run
+Kernel = Callable[[Linear, Tensor], Tensor]
 
 
 def has_vnni() -> bool:
@@ -666,15 +657,19 @@ def has_vnni() -> bool:
 
 
 @functools.cache
-def works(kernel: Callable[[Linear, int], Function]) -> bool:
+def works(kernel: Kernel) -> bool:
     """Whether the kernel exists and is right, on full-scale values: without VNNI some int8 sums saturate."""
     signs = torch.arange(96 * 64, dtype=torch.float32, device="cpu").square().sin().sign().view(96, 64)
     x, weight, bias = signs[:19], signs[:72] * 127 / 128, signs[:72, 1].clone()
     try:
-        result = kernel(Linear(weight, bias, int8_copy(weight)), len(x))(x)
+        result = kernel(Linear(weight, bias, int8_copy(weight)), x)
         return torch.allclose(result, F.linear(x, weight, bias), rtol=0.01, atol=0.02)
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+def has_fast_int8() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and works(Linear.int8_weights)
 
 
 def rescored(head: Linear, x: Tensor) -> Tensor:
@@ -782,9 +777,9 @@ class CachedEngine(Engine):
     def __init__(self, model: Network, int8: dict[str, Int8] | None) -> None:
         super().__init__(model)
         self.tok, self.pos, self.heads = model.tok.weight, model.pos.weight, model.config.n_head
-        self.quantized = int8 is not None
         on_cpu = self.device.type == "cpu"  # where attention is several times slower in half precision
         self.dtype = torch.promote_types(self.tok.dtype, torch.float32) if on_cpu else self.tok.dtype
+        self.quantized = int8 is not None and on_cpu and self.dtype == torch.float32 and has_fast_int8()
 
         def norm(module: Any) -> Function:
             shape, weight, eps = module.normalized_shape, module.weight.to(self.dtype), module.eps
@@ -794,7 +789,7 @@ class CachedEngine(Engine):
             return lambda x: torch.layer_norm(x, shape, weight, bias, eps)
 
         def linear(name: str, weight: Tensor, bias: Tensor | None) -> Linear:
-            if int8 is None or not on_cpu or self.dtype != torch.float32 or weight.size(1) % 32:
+            if int8 is None or not self.quantized or weight.size(1) % 32:  # the kernels read whole vectors
                 return Linear(weight, bias)
             int8[name] = copy = int8_copy(weight, int8.get(name))
             return Linear(weight, bias, copy)
@@ -813,6 +808,13 @@ class CachedEngine(Engine):
         ]
         self.norm, self.exact_head = norm(model.blocks.norm), Linear(model.head.weight, model.head.bias)
         self.rough_head = linear("head", model.head.weight, model.head.bias)
+
+    def __del__(self) -> None:
+        """glibc would keep the memory of packed copies, as much again as the weights, for the life of the process."""
+        with contextlib.suppress(Exception):  # there is no glibc, or Python is shutting down
+            if any(part.packed is not part.weight for part in self.blocks[0] if isinstance(part, Linear)):
+                vars(self).clear()
+                ctypes.CDLL(None).malloc_trim(0)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

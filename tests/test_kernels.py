@@ -1,6 +1,7 @@
 """The private kernels, and int8."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from helpers import IDS, ROOT, TEXT, WIDE, python, tiny
 
 import modeling_tinyllm
-from modeling_tinyllm import Linear, Row, TinyLM, int8_copy, works
+from modeling_tinyllm import CachedEngine, Linear, Row, TinyLM, int8_copy, works
 
 PARITY = ["-m", "pytest", "-q", "-W", "error", "tests/test_generate.py", "tests/test_score.py", "tests/test_kernels.py"]
 PARITY += ["-k", "equals or int8_stays"]
@@ -40,10 +41,22 @@ def test_each_choice_of_kernel_equals_f_linear(monkeypatch, cpu, shape):
         torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=1e-4, rtol=0)
 
 
+def test_a_calls_copies_and_cache_go_with_it(tokenizer):
+    model = tiny(**WIDE)
+    model.tokenizer = tokenizer
+    gc.collect()
+    gc.disable()
+    try:
+        model.generate(IDS.expand(16, -1), 20)
+        model.complete(["a", "the owl"], 20)
+        model.score(TEXT)
+        assert not [thing for thing in gc.get_objects() if type(thing) in (Linear, CachedEngine)]
+    finally:
+        gc.enable()
+
+
 def test_a_wrong_kernel_is_not_used(monkeypatch):
-    monkeypatch.setattr(
-        Linear, "candidates", lambda self, rows: [lambda linear, rows: lambda x: linear.plain(rows)(x) * 1.1]
-    )
+    monkeypatch.setattr(Linear, "candidates", lambda self, rows: [lambda linear, x: linear.plain(x) * 1.1])
     weight, x = torch.randn(8, 32), torch.randn(2, 32)
     assert Linear(weight, None)(x).allclose(F.linear(x, weight), atol=1e-5)
 
@@ -53,7 +66,7 @@ def test_int8_rows_are_scaled_on_their_own(kernel):
     if not works(kernel):
         pytest.skip("this torch lacks the kernel")
     weight, x = torch.randn(67, 96), torch.randn(5, 96) * torch.tensor([[1e-4], [1], [1e4], [3], [0]])
-    result, exact = kernel(Linear(weight, None, int8_copy(weight)), 5)(x), F.linear(x, weight)
+    result, exact = kernel(Linear(weight, None, int8_copy(weight)), x), F.linear(x, weight)
     assert ((result - exact).norm(dim=1) <= 0.02 * exact.norm(dim=1)).all()
 
 
@@ -83,6 +96,12 @@ def test_int8_stays_near_float32_without_warnings(quantized, tmp_path):
         warnings.simplefilter("error")
         assert max(step_error(quantized, rows) for rows in (1, 3, 20)) < 0.3
         assert quantized.score(TEXT).loss == pytest.approx(TinyLM.from_pretrained(tmp_path).score(TEXT).loss, abs=0.01)
+
+
+def test_int8_is_float32_where_no_kernel_is_fast(quantized, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    assert quantized.complete("Once", 9, seed=1) == TinyLM.from_pretrained(tmp_path).complete("Once", 9, seed=1)
+    assert not quantized._int8
 
 
 def train_step(model, **options):
