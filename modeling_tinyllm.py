@@ -1032,10 +1032,7 @@ class TextWriter:
         return piece
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Messages, block_size: int) -> list[int]:
-    """<|user|>Hi<|eot|><|assistant|>Hello<|eot|>...<|assistant|>, less the oldest turns that do not fit."""
-    if missing := [token for token in (USER, ASSISTANT, END_OF_TURN) if token not in tokenizer.vocab]:
-        raise ValueError(f"the tokenizer has no {', '.join(missing)}, so this model cannot chat: use complete()")
+def check_messages(messages: Any) -> Messages:
     example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
         raise TypeError(f"messages must be {example}, not {messages!r:.60}")
@@ -1044,6 +1041,14 @@ def chat_prompt(tokenizer: Tokenizer, messages: Messages, block_size: int) -> li
     for message in messages:
         check_choice("a message's role", message.get("role"), ("user", "assistant"))
         check_text("a message's content", message.get("content"))
+    return messages
+
+
+def chat_prompt(tokenizer: Tokenizer, messages: Messages, block_size: int) -> list[int]:
+    """<|user|>Hi<|eot|><|assistant|>Hello<|eot|>...<|assistant|>, less the oldest turns that do not fit."""
+    if missing := [token for token in (USER, ASSISTANT, END_OF_TURN) if token not in tokenizer.vocab]:
+        raise ValueError(f"the tokenizer has no {', '.join(missing)}, so this model cannot chat: use complete()")
+    check_messages(messages)
 
     prompt, ids = list[int](), [tokenizer.vocab[ASSISTANT]]
     for n, message in reversed(list(enumerate(messages))):
@@ -1441,8 +1446,7 @@ class TinyLM(Network):
 
     def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Any) -> str:
         """The assistant's reply to [{"role": "user" or "assistant", "content": text}, ...]."""
-        ids = chat_prompt(self._required_tokenizer(), messages, self.block_size)
-        return "".join(piece for _, piece in self._write([ids], True, max_new_tokens, **options))
+        return "".join(self.stream(check_messages(messages), max_new_tokens, **options))
 
     def score(
         self, text: str | list[str], *, stride: int | None = None, progress: Callable[[int, int], None] | None = None
