@@ -1190,13 +1190,17 @@ def settle(setting: str, sources: Mapping[str, Mapping[str, Any]]) -> tuple[Any,
     return claims[0] if claims else (None, "")
 
 
+def check_fixed(fixed: Mapping[str, Any], sources: Mapping[str, Mapping[str, Any]]) -> None:
+    for name in fixed:
+        settle(name, {**sources, "TinyLM, which has no other": fixed})
+
+
 def describe(state: State, sources: Mapping[str, Mapping[str, Any]], activation: str | None = None) -> Config:
     """The config of these weights: sizes from their shapes, the rest from `sources`. `activation` is the default."""
     for name in ("tok.weight", "pos.weight", "blocks.layers.0.linear1.weight"):
         if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
             raise ValueError(f"found no matrix named {name}; tinyllm-export (python -m export) converts other layouts")
-    for name in FIXED_SETTINGS:
-        settle(name, {**sources, "TinyLM, which has no other": FIXED_SETTINGS})
+    check_fixed(FIXED_SETTINGS, sources)
     final_norm = "layernorm" if "blocks.norm.bias" in state else "rmsnorm"
     settle("final_norm", {**sources, "the tensors": {"final_norm": final_norm}})
     n_head = settle("n_head", sources)[0]

@@ -12,6 +12,7 @@ from modeling_tinyllm import (
     TinyLM,
     Tokenizer,
     check_fit,
+    check_fixed,
     checked_weights,
     describe,
     read_text,
@@ -34,8 +35,7 @@ def convert(checkpoint: Checkpoint, options: Namespace) -> TinyLM:
     say("layout", weights.layout.name + ("" if weights.label == "top" else f", under {weights.label}"))
     sources: dict[str, Any] = {"the command line": {"n_head": options.n_head, "activation": options.activation}}
     sources |= checkpoint.settings | {f"the {weights.layout.name} layout": weights.layout.settings}
-    for name in FIXED_SETTINGS:
-        settle(name, sources | {"TinyLM, which has no other": FIXED_SETTINGS})
+    check_fixed(FIXED_SETTINGS, sources)
 
     n_head, grounds = settle("n_head", sources)
     if n_head is None and not options.sample_text:

@@ -10,7 +10,16 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from modeling_tinyllm import CONFIG, SETTING_NAMES, WEIGHTS, State, existing_file, read_weights, recorded_settings
+from modeling_tinyllm import (
+    CONFIG,
+    FORMAT_VERSION,
+    SETTING_NAMES,
+    WEIGHTS,
+    State,
+    existing_file,
+    read_weights,
+    recorded_settings,
+)
 
 from .standins import StandIn, attributes, is_module, open_inertly, plain_value
 
@@ -55,7 +64,7 @@ def read_folder(folder: Path, trust: bool, files: list[Path] | None = None) -> C
     config = read_json(folder / CONFIG)
     if config.get("model_type", "tinyllm") not in ("gpt2", "tinyllm"):
         raise ValueError(f"{folder} holds a {config['model_type']!r} model; only gpt2 and tinyllm folders convert")
-    if config.get("model_type") != "gpt2" and config.get("format_version", 1) != 1:
+    if config.get("model_type") != "gpt2" and config.get("format_version", 1) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"format_version {config['format_version']!r} is newer than this export reads: upgrade it")
     shards = [tensors for file in files for tensors in read_file(file, trust).tensor_sets.values()]
     state = {name: tensor for shard in shards for name, tensor in shard.items()}

@@ -18,7 +18,8 @@ def find_tokenizer(
         found = {"--tokenizer": Tokenizer.from_file(file / TOKENIZER if file.is_dir() else file)} | found
     if chars:
         found = {"--chars": from_lesson_text(chars, rows)} | found
-    for source, tokenizer in found.items():
+    if found:
+        source, tokenizer = next(iter(found.items()))
         for other, rival in found.items():
             if any(tokenizer.vocab.get(token) != i for token, i in rival.vocab.items()):
                 raise ValueError(f"the vocabulary from {source} differs from the one from {other}")
@@ -32,7 +33,8 @@ def find_tokenizer(
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:
     """sorted(set(text)), read as the MiniGPT lesson reads it. The lesson counts a BOM, so the size settles that."""
-    readings = [Tokenizer.from_text(read_text(path, encoding)) for encoding in ("utf-8-sig", "utf-8")]
+    text = read_text(path, "utf-8")
+    readings = [Tokenizer.from_text(reading) for reading in (text.removeprefix("\ufeff"), text)]
     for tokenizer in readings:
         if tokenizer.vocab_size == rows:
             return tokenizer
