@@ -83,8 +83,6 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
     places = list(walk(content))
     for keys, place in places:
         where = ".".join(keys)
-        if isinstance(place.get("lr"), float) and "params" in place:
-            continue  # an optimizer's parameter group
         if tensors := {k: v for k, v in place.items() if isinstance(k, str) and isinstance(v, Tensor)}:
             checkpoint.tensor_sets[where] = tensors
             checkpoint.settings[f"the {where or 'state_dict'} metadata"] = recorded_settings(place)

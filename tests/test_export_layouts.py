@@ -58,6 +58,10 @@ def test_characters_that_may_not_be_the_ids_of_training_are_not_used(export, hel
     assert export({"model": Lesson(3).state_dict(), **held}, "--n-head", 4).tokenizer is None
 
 
+def test_settings_beside_a_learning_rate_and_a_parameter_count(export, twin):
+    assert export({"model": twin.state_dict(), "config": {"n_head": 2, "lr": 0.01, "params": 9}}).config.n_head == 2
+
+
 def test_settings_are_found_under_any_key(export, twin):
     model = export({"model": twin.state_dict(), "model_kwargs": {"n_head": numpy.int64(2), "hidden_act": "relu"}})
     assert (model.config.n_head, model.config.activation) == (2, "relu")
