@@ -1,15 +1,19 @@
 """Time TinyLM beside its peers, in turns, and print medians and ratios: python -m benchmarks.compare"""
 
 import argparse
+import importlib.metadata
+import json
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from .contestants import CONTESTANTS, Contestant
 from .workloads import WORKLOADS, generation
@@ -69,6 +73,17 @@ def cell(name: str, figures: dict[str, float], unit: str) -> str:
     return f"{text} ({ours / figures[name] if unit == 'tokens/s' else figures[name] / ours:.2f}x)"
 
 
+def conditions(options: argparse.Namespace) -> dict[str, Any]:
+    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    features = [name for name in ("avx2", "avx512f", "avx512_vnni") if name in cpu.get("flags", "").split()]
+    packages = ("torch", "transformers", "ctranslate2", "llama-cpp-python")
+    return {
+        "cpu": f"{cpu.get('model name')}, family {cpu.get('cpu family')}, {', '.join(features)}",
+        "threads": options.threads,
+        "versions": {name: importlib.metadata.version(name) for name in packages},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.compare", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
@@ -77,20 +92,30 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5, help="the most runs of a cell")
     parser.add_argument("--seconds", type=float, default=8, help="a cell that has taken this long is not run again")
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="another modeling_tinyllm.py to time as well")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write every figure to this JSON file")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(options.threads)
     names = [name for name in CONTESTANTS if re.search(options.contestants, name)]
+    names = [name for name in names if options.baseline or not name.startswith("baseline")]
+    results = conditions(options)
     for shape in options.shapes:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             with process() as writer:
                 writer.submit(prepare, Path(folder), shape).result()
+            if options.baseline:
+                shutil.copy(options.baseline, Path(folder, "baseline.py"))
             workers = {name: stack.enter_context(process()) for name in names}
             for name, worker in workers.items():
                 worker.submit(enter, name, Path(folder), options.threads).result()
             print(f"\n| {shape} | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
             for workload in options.workloads:
-                figures, unit = medians(workload, workers, options), WORKLOADS[workload].unit
+                figures = medians(workload, workers, options)
+                unit = WORKLOADS[workload].unit
+                results.setdefault(shape, {})[f"{workload}, {unit}"] = {k: round(v, 1) for k, v in figures.items()}
                 print(f"| {workload}, {unit} | {' | '.join(cell(name, figures, unit) for name in names)} |", flush=True)
+    if options.save:
+        options.save.write_text(json.dumps(results, indent=1) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

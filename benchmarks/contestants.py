@@ -1,7 +1,9 @@
 """Each program behind one interface. They import their libraries late, so that a process holds only its own."""
 
 import ctypes
+import importlib
 import json
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -49,11 +51,12 @@ class Contestant:
 
 
 class Ours(Contestant):
-    def load(self) -> None:
-        from modeling_tinyllm import TinyLM
+    module = "modeling_tinyllm"
 
-        self.model = TinyLM.from_pretrained(
-            self.folder / "tinyllm", quantize="int8" if self.precision == "int8" else None
+    def load(self) -> None:
+        quantize = "int8" if self.precision == "int8" else None
+        self.model = importlib.import_module(self.module).TinyLM.from_pretrained(
+            self.folder / "tinyllm", quantize=quantize
         )
 
     def generate(self, prompts: Prompts, count: int) -> Prompts:
@@ -64,6 +67,16 @@ class Ours(Contestant):
 
     def past_the_window(self, prompt: list[int], count: int) -> list[int]:
         return self.model.tokenizer.encode(self.model.complete(spell(prompt), count))
+
+
+class Baseline(Ours):
+    """Another copy of the model file, such as an earlier release's."""
+
+    module = "baseline"
+
+    def load(self) -> None:
+        sys.path.append(str(self.folder))
+        super().load()
 
 
 class Uncached(Contestant):
@@ -187,11 +200,13 @@ class LlamaCpp(Contestant):
 
 CONTESTANTS: dict[str, tuple[type[Contestant], str]] = {
     "ours float32": (Ours, "float32"),
+    "baseline float32": (Baseline, "float32"),
     "uncached": (Uncached, "float32"),
     "transformers": (Transformers, "float32"),
     "CTranslate2 float32": (CTranslate2, "float32"),
     "llama.cpp F32": (LlamaCpp, "F32"),
     "ours int8": (Ours, "int8"),
+    "baseline int8": (Baseline, "int8"),
     "CTranslate2 int8": (CTranslate2, "int8"),
     "llama.cpp Q8_0": (LlamaCpp, "Q8_0"),
 }

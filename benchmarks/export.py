@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from export.cli import main as export
+from export import export
 from modeling_tinyllm import TinyLM
 
 from .compare import SHAPES
@@ -26,7 +26,7 @@ def main() -> None:
         checkpoint, out = Path(name, "run.pt"), Path(name, "out")
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # so that training does not count towards the peak
             pool.apply(write_checkpoint, (checkpoint,))
-        before, elapsed = peak_megabytes(), seconds(lambda: export([str(checkpoint), str(out)]))
+        before, elapsed = peak_megabytes(), seconds(lambda: export(checkpoint, out))
         size, weights = (path.stat().st_size / 2**20 for path in (checkpoint, out / "model.safetensors"))
     growth = peak_megabytes() - before
     print(f"{size:,.0f} MB checkpoint, {weights:,.0f} MB of weights: {elapsed:.1f} s, ", end="")

@@ -5,22 +5,21 @@ Each document of FILE is scored after <|endoftext|>, cut at the window.
 
 import argparse
 import math
-from unittest.mock import patch
 
-import modeling_tinyllm
-from modeling_tinyllm import END_OF_TEXT, Row, Score, TinyLM, read_text
+from modeling_tinyllm import Options, Row, Score, TinyLM, read_text
+
+END = "<|endoftext|>"
 
 
 def token_by_token(model: TinyLM, documents: list[list[int]]) -> list[float]:
     """Log-probabilities from the one-token steps that generation takes, which use other kernels than `score`."""
-    engine, logprobs = model._engine(), []
-    with engine.running():
-        for ids in documents:
-            row = Row(ids[:1], model.block_size)
-            engine.open(1, len(ids))
-            for token in ids[1:]:
-                logprobs.append(float(engine.next_logits([row])[0].log_softmax(0)[token]))
-                row.tokens, row.cached = [*row.tokens, token], True
+    logprobs = []
+    for ids in documents:
+        row = Row(ids[:1], model.block_size)
+        step = model._step([row], Options(len(ids), slide=1))
+        for token in ids[1:]:
+            logprobs.append(float(step([row])[0].log_softmax(0)[token]))
+            row.append(token, slide=1)
     return logprobs
 
 
@@ -30,33 +29,29 @@ def main() -> None:
     parser.add_argument("file")
     parser.add_argument("--documents", type=int, help="use only the first few")
     options = parser.parse_args()
-    model, int8 = (TinyLM.from_pretrained(options.folder, quantize=quantize) for quantize in (None, "int8"))
+    model = TinyLM.from_pretrained(options.folder)
     tokenizer = model._required_tokenizer()
-    stories = [story.strip() for story in read_text(options.file).split(END_OF_TEXT) if story.strip()]
-    documents = [
-        tokenizer.encode(END_OF_TEXT + story)[: model.block_size + 1] for story in stories[: options.documents]
-    ]
+    stories = [story.strip() for story in read_text(options.file).split(END) if story.strip()]
+    documents = [tokenizer.encode(END + story)[: model.block_size + 1] for story in stories[: options.documents]]
     texts = [tokenizer.decode(ids) for ids in documents]
-    characters = sum(len(text) - len(END_OF_TEXT) for text in texts)
+    characters = sum(len(text) - len(END) for text in texts)
 
     def scored(model: TinyLM) -> list[float]:
         return [logprob for score in model.score(texts) for logprob in score.logprobs]
 
-    results = {
-        "float32": scored(model),
-        "int8, generation": token_by_token(int8, documents),
-        "int8, score": scored(int8),
-    }
-    with patch.object(modeling_tinyllm, "has_vnni", lambda: True):
-        results["int8, score with the VNNI kernel"] = scored(int8)
-    print(f"{len(documents)} documents, {len(results['float32']):,} tokens")
-    exact = Score.of(results["float32"], characters)
-    for name, logprobs in results.items():
+    def show(name: str, logprobs: list[float]) -> None:
         score = Score.of(logprobs, characters)
         change = math.expm1(score.loss - exact.loss)
         print(
-            f"{name:<33} perplexity {score.perplexity:.3f} ({change:+.2%}), {score.bits_per_char:.4f} bits a character"
+            f"{name:<28} perplexity {score.perplexity:.3f} ({change:+.2%}), {score.bits_per_char:.4f} bits a character"
         )
+
+    exact = Score.of(scored(model), characters)
+    print(f"{len(documents)} documents, {len(exact.logprobs):,} tokens")
+    show("float32", exact.logprobs)
+    int8 = TinyLM.from_pretrained(options.folder, quantize="int8")
+    show("int8, token by token", token_by_token(int8, documents))
+    show("int8, score", scored(int8))
 
 
 if __name__ == "__main__":

@@ -5,14 +5,14 @@ python my-minigpt/modeling_tinyllm.py "고객: "
 """
 
 import argparse
-import sys
 from pathlib import Path
 
 import torch
 
-from modeling_tinyllm import TinyLM, Tokenizer, read_text, run_command
+from modeling_tinyllm import TinyLM, Tokenizer
 
-WINDOW, BATCH = 64, 32
+WINDOW = 64
+BATCH = 32
 
 
 def train(model: TinyLM, ids: torch.Tensor, steps: int) -> None:
@@ -29,7 +29,7 @@ def train(model: TinyLM, ids: torch.Tensor, steps: int) -> None:
 
 
 def lesson(args: argparse.Namespace) -> None:
-    text = read_text(args.text)
+    text = args.text.read_text(encoding="utf-8-sig")
     if len(text) <= WINDOW:
         raise ValueError(f"{args.text} has {len(text)} characters: give more than {WINDOW}")
     if args.out.is_file() or any(args.out.glob("*")):
@@ -39,9 +39,17 @@ def lesson(args: argparse.Namespace) -> None:
 
     torch.manual_seed(42)
     model = TinyLM(
-        tokenizer.vocab_size, d_model=64, n_head=4, n_layer=2, d_ff=256, block_size=WINDOW,
-        activation="relu", final_norm="layernorm", tie_word_embeddings=False, head_bias=True,
-    )  # fmt: skip
+        tokenizer.vocab_size,
+        d_model=64,
+        n_head=4,
+        n_layer=2,
+        d_ff=256,
+        block_size=WINDOW,
+        activation="relu",
+        final_norm="layernorm",
+        tie_word_embeddings=False,
+        head_bias=True,
+    )
     model.tokenizer = tokenizer
     print(f"{tokenizer.vocab_size} characters, {sum(p.numel() for p in model.parameters()):,} parameters")
 
@@ -61,4 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path, help="a new folder for the model")
     parser.add_argument("--steps", type=int, default=1000, help="default: 1000")
     parser.add_argument("--prompt", help='default: "고객: " if the text has it, else the text\'s start')
-    sys.exit(run_command(lambda: lesson(parser.parse_args())))
+    try:
+        lesson(parser.parse_args())
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None

@@ -1,15 +1,13 @@
 """Train a TinyLM on a text file with the deeptool harness.
 
     python examples/train.py stories.txt run
-    python -m export run/checkpoint.pt my-model
+    tinyllm-export run/checkpoint.pt my-model
 
 A line `<|endoftext|>` separates documents; a file without one is a single document.
 """
 
 import argparse
 import random
-import re
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,15 @@ from torch.utils.data import DataLoader
 
 from modeling_tinyllm import TinyLM
 
-END, USER, ASSISTANT, END_OF_TURN = "<|endoftext|>", "<|user|>", "<|assistant|>", "<|eot|>"
+END = "<|endoftext|>"
+
+
+def read_documents(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"cannot read {path} as UTF-8 text: {error}") from None
+    return [document.strip() for document in text.split(END) if document.strip()]
 
 
 def train_tokenizer(documents: list[str], vocab_size: int) -> Tokenizer:
@@ -30,19 +36,12 @@ def train_tokenizer(documents: list[str], vocab_size: int) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[END, USER, ASSISTANT, END_OF_TURN],
+        special_tokens=[END, "<|user|>", "<|assistant|>", "<|eot|>"],  # the last three mark chats
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(documents, trainer)
     return tokenizer
-
-
-def as_chat(story: str) -> str:
-    """The story as the answer to a request for its most-named character."""
-    names = Counter(re.findall(r"(?<=[a-z] )[A-Z][a-z]+", story))
-    topic = f" about {names.most_common(1)[0][0]}" if names else ""
-    return f"{USER}Tell me a story{topic}.{END_OF_TURN}{ASSISTANT}{story}{END_OF_TURN}"
 
 
 class Windows(deeptool.DataModule):
@@ -67,107 +66,70 @@ class Windows(deeptool.DataModule):
         return DataLoader(pairs, self.batch_size, shuffle=train)
 
 
-class Muon(torch.optim.AdamW):
-    """AdamW, except that groups marked `muon` step along their orthogonalised momentum.
-
-    torch.optim.Muon computes in bfloat16, which most CPUs emulate slowly, and takes matrices only.
-    """
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"] if group.get("muon") else ():
-                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                update = weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95)
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(orthogonalise(update), alpha=group["lr"] * 0.2 * max(weight.shape) ** 0.5)
-                weight.grad = None  # AdamW passes over it
-        super().step()
-
-
-def orthogonalise(matrix: torch.Tensor) -> torch.Tensor:
-    """Bring the singular values near 1 with five Newton-Schulz steps."""
-    if matrix.size(0) > matrix.size(1):
-        return orthogonalise(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
-    return matrix
-
-
 class Learner(TinyLM, deeptool.Module):
     """TinyLM as a harness module. The checkpoint records the arguments as `hparams`."""
 
     hparams: dict[str, Any]
-    trainer: deeptool.Trainer
     save_hyperparameters: Callable[[], None]
 
-    def __init__(self, vocab_size: int, d_model: int, n_head: int, n_layer: int, block_size: int,
-                 dropout: float, lr: float) -> None:  # fmt: skip
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        n_head: int,
+        n_layer: int,
+        block_size: int,
+        dropout: float = 0.0,
+        lr: float = 2e-3,
+    ) -> None:
         super().__init__(vocab_size, d_model, n_head, n_layer, 4 * d_model, block_size, dropout)
         self.save_hyperparameters()
-        for layer in self.blocks.layers:  # dropout on the residual stream alone: the rest is slow on a CPU
-            layer.self_attn.dropout = layer.dropout.p = 0.0
-        with torch.no_grad():  # a short run learns sooner from larger embeddings, and positions that start as waves
-            angles = torch.arange(block_size).outer(1000 ** -torch.linspace(0, 1, d_model))
-            self.pos.weight.copy_(0.1 * (angles + torch.arange(d_model) * torch.pi / 2).sin())
-            self.tok.weight.mul_(4)
-            self.get_parameter("blocks.norm.weight").fill_(0.5)
 
-    def configure_optimizers(self) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.blocks.parameters() if p.dim() == 2], "muon": True},
-            {"params": [self.tok.weight, self.pos.weight], "lr": 3 * self.hparams["lr"], "weight_decay": 0.02},
-            {"params": [p for p in self.parameters() if p.dim() == 1], "weight_decay": 0.0},
-        ]
-        optimizer = Muon(groups, lr=self.hparams["lr"], betas=(0.9, 0.98), weight_decay=0.1)
-        steps = self.trainer.max_steps
-
-        def warm_hold_decay(step: int) -> float:
-            return min((step + 1) / (0.02 * steps), 1.0, (steps - step) / (0.7 * steps))
-
-        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, warm_hold_decay)
+    def configure_optimizers(self) -> Any:
+        return torch.optim.AdamW(self.parameters(), lr=self.hparams["lr"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def argument_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("out", type=Path, help="a new folder for checkpoint.pt, best.pt and tokenizer.json")
-    defaults = {"steps": 1800, "batch-size": 16, "lr": 3e-3, "dropout": 0.02, "vocab-size": 2048, "d-model": 192,
-                "n-head": 6, "n-layer": 4, "block-size": 256, "chat-share": 0.15, "seed": 0}  # fmt: skip
-    for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=type(default), default=default, help=f"default: {default}")
-    args = parser.parse_args()
-    if any(args.out.glob("*")):
-        parser.error(f"{args.out} is not empty: choose a new folder")
-    try:
-        text = args.text.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+    sizes = {"vocab-size": 2048, "d-model": 192, "n-head": 6, "n-layer": 4, "block-size": 256}
+    for name, default in {"steps": 1800, "batch-size": 16, "lr": 2e-3, "dropout": 0.0, "seed": 0, **sizes}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default, help="default: %(default)s")
+    return parser
 
-    random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    documents = [document.strip() for document in text.split(END) if document.strip()]
-    tokenizer = train_tokenizer(documents, args.vocab_size)
-    random.shuffle(documents)
-    plain = len(documents) - int(len(documents) * args.chat_share)  # these come first, so that each ends with END
-    texts = [END + story if n < plain else as_chat(story) for n, story in enumerate(documents)]
+
+def train(kind: type[Learner], tokenizer: Tokenizer, texts: list[str], args: argparse.Namespace) -> None:
+    if any(args.out.glob("*")):
+        raise SystemExit(f"{args.out} is not empty: choose a new folder")
     data = Windows([tokenizer.encode(text).ids for text in texts], args.block_size, args.batch_size)
     args.out.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(args.out / "tokenizer.json"))
 
-    model = Learner(
-        tokenizer.get_vocab_size(), args.d_model, args.n_head, args.n_layer, args.block_size, args.dropout, args.lr
-    )
+    torch.manual_seed(args.seed)
+    vocab_size = tokenizer.get_vocab_size()
+    model = kind(vocab_size, args.d_model, args.n_head, args.n_layer, args.block_size, args.dropout, args.lr)
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters, {len(data.pairs):,} windows")
     trainer = deeptool.Trainer(
-        max_steps=args.steps, gradient_clip_val=1.0, plot=False, best_path=args.out / "best.pt",
-        log_dir=args.out / "log", log_every_n_steps=10, val_every_n_steps=100,
-    )  # fmt: skip
+        max_steps=args.steps,
+        gradient_clip_val=1.0,
+        plot=False,
+        best_path=args.out / "best.pt",
+        log_dir=args.out / "log",
+        log_every_n_steps=10,
+        val_every_n_steps=100,
+    )
     trainer.fit(model, data)
     trainer.save_checkpoint(args.out / "checkpoint.pt")
-    print(f"Next: python -m export {args.out / 'checkpoint.pt'} my-model")
+    print(f"Next: tinyllm-export {args.out / 'checkpoint.pt'} my-model")
+
+
+def main() -> None:
+    args = argument_parser(__doc__).parse_args()
+    documents = read_documents(args.text)
+    tokenizer = train_tokenizer(documents, args.vocab_size)
+    random.Random(args.seed).shuffle(documents)
+    train(Learner, tokenizer, [END + document for document in documents], args)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,6 @@
-"""Turn a training checkpoint into a model folder. The interface is the command line, in `cli`."""
+"""Turn a training checkpoint into a model folder: `export(source, out)`."""
+
+from .pipeline import export
+from .report import Report
+
+__all__ = ["Report", "export"]

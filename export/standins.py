@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modeling_tinyllm import check_pickle_is_safe, read_checkpoint
+from modeling_tinyllm import read_checkpoint
 
 
 class StandIn:
@@ -17,8 +17,10 @@ class StandIn:
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __init__(self, *args: Any) -> None:
+    def __new__(cls, *args: Any) -> Any:
+        self = super().__new__(cls)
         self.args = args
+        return self
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -31,39 +33,38 @@ def stand_in_for(name: str, container: type | None = None) -> type:
     return type(name, (StandIn,), members)
 
 
-def attributes(value: Any) -> dict[Any, Any]:
-    """The contents of a dict or of a replaced object, such as a Namespace or a dataclass."""
-    value = value.state if isinstance(value, StandIn) else value
-    return value if isinstance(value, dict) else {}
-
-
-def plain_value(value: Any) -> Any:
-    """A replaced NumPy integer as an int; anything else as it is."""
-    match getattr(value, "args", None):
-        case (StandIn(args=("i4" | "i8", *_)), bytes(raw)):
-            return int.from_bytes(raw, "little", signed=True)
-    return value
-
-
-def is_module(value: Any) -> bool:
-    return isinstance(value, StandIn) and "_modules" in attributes(value)
-
-
 def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
-    """The checkpoint, and the names of the objects that were replaced."""
-    check_pickle_is_safe(path, trust)
-    names: list[str] = []
-    with contextlib.suppress(Exception):  # an old torch cannot list them, and read_checkpoint explains a bad file
-        names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    stand_ins = {name: stand_in_for(name) for name in names}
-    while names:
+    """The checkpoint, and the names of the objects that were replaced.
+
+    Torch says only one at a time what else it needs, so each such failure adds a stand-in and tries again.
+    """
+    stand_ins: dict[str, Any] = {}
+    containers: set[str] = set()
+
+    def get_attribute(owner: Any, attribute: str) -> Any:
+        """A pickle reaches a nested class, a method or a function of torch's through getattr."""
+        name = f"{getattr(owner, '__name__', 'object')}.{attribute}"
+        return stand_ins.setdefault(name, stand_in_for(name))
+
+    def add(name: str) -> None:
+        stand_ins[name] = get_attribute if name == "builtins.getattr" else stand_in_for(name)
+
+    with contextlib.suppress(Exception):  # it lists only zip files, and only on a recent torch
+        for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            add(name)
+    while True:
+        allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
         try:
-            with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in stand_ins.items()]):
-                return read_checkpoint(path, trust), names
+            with torch.serialization.safe_globals(allowed) if allowed else contextlib.nullcontext():
+                return read_checkpoint(path, trust), sorted(stand_ins)
         except ValueError as error:
-            # Torch fills only real dicts and lists, and a name does not show that its class is one.
-            found = re.search(r"Can only (\w+) .*? got <class 'standin\.(.+?)'>", str(error.__cause__))
-            if not found:
+            cause = str(error.__cause__)
+            unknown = re.search(r"GLOBAL ([\w.]+) was not", cause)
+            unfilled = re.search(r"Can only (SETITEM|append|extend).*? got <class 'standin\.(.+?)'>", cause)
+            if unknown and hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+                add(unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}")
+            if unfilled and unfilled[2] not in containers:  # torch fills only real dicts and lists
+                containers.add(unfilled[2])
+                stand_ins[unfilled[2]] = stand_in_for(unfilled[2], OrderedDict if unfilled[1] == "SETITEM" else list)
+            elif len(stand_ins) == len(allowed):
                 raise
-            stand_ins[found[2]] = stand_in_for(found[2], OrderedDict if found[1].startswith("SETITEM") else list)
-    return read_checkpoint(path, trust), names

@@ -1,21 +1,98 @@
 """TinyLM for transformers 5: the layers and the block of modeling_tinyllm.py, with transformers' cache.
 
 AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+
+End tokens and the like are read from the model's own files at each load, so saving another model here outdates nothing.
 """
 
+import dataclasses
+import json
+import math
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import cached_file
 
-from modeling_tinyllm import SIZES, Block, Network
+from modeling_tinyllm import Block, Config, Network, Tokenizer, attention
 
-SWITCHES = {"activation": "gelu", "final_norm": "rmsnorm", "tie_word_embeddings": True, "head_bias": False}
+FIELDS = [field for field in dataclasses.fields(Config) if field.name != "eos_token_id"]
+SWITCHES = {field.name: field.default for field in FIELDS if field.default is not dataclasses.MISSING}
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # renamed during 5.x
+OUTPUTS = ("output_attentions", "output_hidden_states")
+HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+# transformers encodes the rendered string as a whole, so a special token in a message cannot be kept as plain text.
+CHAT_TEMPLATE = """\
+{%- for message in messages -%}
+  {%- if message.role not in ['user', 'assistant'] -%}
+    {{- raise_exception('a role must be user or assistant, not ' ~ message.role) -}}
+  {%- endif -%}
+  {%- for token in ['<|endoftext|>', '<|user|>', '<|assistant|>', '<|eot|>'] if token in message.content -%}
+    {{- raise_exception('a message holds the control token ' ~ token ~ ': remove it, or use TinyLM.chat') -}}
+  {%- endfor -%}
+  {{- '<|' ~ message.role ~ '|>' ~ message.content.strip() ~ '<|eot|>' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}<|assistant|>{%- endif -%}"""
+
+
+def read_file(folder: Any, name: str, options: dict[str, Any]) -> bytes | None:
+    hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+    path = folder and cached_file(folder, name, _raise_exceptions_for_missing_entries=False, **hub)
+    return Path(path).read_bytes() if path else None
+
+
+def own_tokenizer(folder: Any, options: dict[str, Any]) -> Tokenizer | None:
+    files = {name: read_file(folder, name, options) for name in ("tokenizer.json", "tokenizer_config.json")}
+    source = files.pop("tokenizer.json")
+    return Tokenizer(source, {name: data for name, data in files.items() if data}) if source else None
+
+
+def end_ids(tokenizer: Tokenizer | None, *stated: int | list[int] | None) -> list[int]:
+    ids = [i for value in stated for i in (value if isinstance(value, list) else [value]) if i is not None]
+    return list(dict.fromkeys(ids + (tokenizer.end_ids if tokenizer else [])))
+
+
+class TinyLMTokenizer(PreTrainedTokenizerFast):
+    """Encodes a prompt as TinyLM does: with no BPE dropout, and no end marker after it."""
+
+    model_input_names = ["input_ids", "attention_mask"]
+    padding_side = "left"
+
+    @classmethod
+    def from_pretrained(cls, folder: Any, *args: Any, **options: Any) -> Any:
+        self = super().from_pretrained(folder, *args, **options)
+        ours = own_tokenizer(folder, options)
+        assert ours
+        config = json.loads(read_file(folder, "config.json", options) or "{}")
+        if getattr(self.backend_tokenizer.model, "dropout", None):
+            self.backend_tokenizer.model.dropout = None
+        if ours.encode("") != (start := ours.encode_prompt("")):
+            tokens = self.convert_ids_to_tokens(start)
+            special = list(zip(tokens, start, strict=True))
+            self.backend_tokenizer.post_processor = TemplateProcessing([*tokens, "$A"], special_tokens=special)
+        if ends := end_ids(ours, config.get("eos_token_id")):
+            self.eos_token = self.eos_token or self.convert_ids_to_tokens(ends[0])
+            self.pad_token = self.pad_token or self.eos_token
+        if "block_size" in config and "model_max_length" not in options:
+            self.model_max_length = config["block_size"]
+        if not self.chat_template and {"<|user|>", "<|assistant|>", "<|eot|>"} <= ours.vocab.keys():
+            self.chat_template = CHAT_TEMPLATE
+        return self
 
 
 class TinyLMConfig(PreTrainedConfig):
@@ -33,18 +110,72 @@ class TinyLMConfig(PreTrainedConfig):
         self.use_cache = settings.get("use_cache", True)
 
 
+class InProjection(nn.Linear):
+    """The queries, keys and values as a Linear, where peft can find them. The tensors keep torch's names."""
+
+    def __init__(self, owner: nn.MultiheadAttention) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = owner.in_proj_weight.shape
+        self.owner = [owner]  # in a list, so that it does not become a submodule
+
+    weight = property(lambda self: self.owner[0].in_proj_weight)  # type: ignore[assignment]
+    bias = property(lambda self: self.owner[0].in_proj_bias)  # type: ignore[assignment]
+
+
+class TinyLMAttention(nn.MultiheadAttention):
+    """Both projections run inside this module's call, so an adapter on any of the three takes part."""
+
+    in_proj: InProjection
+
+    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> tuple[Tensor, None]:  # type: ignore[override]
+        return self.out_proj(attend(self.in_proj(x))), None
+
+
+class TinyLMLayer(GradientCheckpointingLayer):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        for name in ("self_attn", "linear1", "linear2", "norm1", "norm2", "activation"):
+            setattr(self, name, getattr(layer, name))
+        self.self_attn.__class__ = TinyLMAttention
+        self.self_attn.in_proj = InProjection(self.self_attn)
+
+    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+        block = Block(self.norm1, lambda x: x, lambda x: x, self.norm2, self.linear1, self.activation, self.linear2)
+        return block.run(x, lambda x: self.self_attn(x, attend)[0])
+
+
 class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = TinyLMConfig
+    supports_gradient_checkpointing = True
     _tied_weights_keys = {"head.weight": "tok.weight"}
     _input_embed_layer = "tok"
-    _no_split_modules = ["Layer"]
+    _no_split_modules = ["TinyLMLayer"]
     _supports_sdpa = True
 
     def __init__(self, config: TinyLMConfig) -> None:
         super().__init__(config)
-        network = Network(**{name: getattr(config, name) for name in (*SIZES, *SWITCHES)})
-        self.tok, self.pos, self.blocks, self.head = network.tok, network.pos, network.blocks, network.head
+        network = Network(**{field.name: getattr(config, field.name) for field in FIELDS})
+        self.tok = network.tok
+        self.pos = network.pos
+        self.blocks: Any = network.blocks
+        self.blocks.layers = nn.ModuleList(map(TinyLMLayer, network.blocks.layers))
+        self.head = network.head
         self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **options)
+        self = loaded[0] if isinstance(loaded, tuple) else loaded
+        tokenizer = own_tokenizer(pretrained_model_name_or_path, options)
+        generation = self.generation_config
+        if ends := end_ids(tokenizer, getattr(self.config, "eos_token_id", None), generation.eos_token_id):
+            generation.eos_token_id = ends
+            if generation.pad_token_id is None:
+                generation.pad_token_id = ends[0]
+        if tokenizer and (lacking := tokenizer.lacking(self.config.vocab_size)):
+            generation.suppress_tokens = sorted({*lacking, *(generation.suppress_tokens or ())})
+        generation._from_model_config = False  # or generate would make it anew from the config
+        return loaded
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head
@@ -61,48 +192,73 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
-        if unsupported := [name for name in ("output_attentions", "output_hidden_states") if kwargs.get(name)]:
-            raise ValueError(f"this model does not support {unsupported[0]}")
         x = self.tok(input_ids) if inputs_embeds is None else inputs_embeds
         B, T, _ = x.shape
         cache = kwargs.pop("past_key_values", cache)
-        if cache is None and (self.config.use_cache and not self.training if use_cache is None else use_cache):
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if self.is_gradient_checkpointing and self.training:
+            cache = None  # a layer runs twice, and would add to it twice
+        elif cache is None and use_cache:
             cache = DynamicCache(config=self.config)
         past = 0 if cache is None else int(cache.get_seq_length())
-        real = x.new_ones(B, past + T, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-        if real.shape != (B, past + T):
-            raise ValueError(f"attention_mask must be {(B, past + T)}, not {tuple(real.shape)}: use the default cache")
-        positions = (real.cumsum(1) - 1).clamp(min=0)[:, past:] if position_ids is None else position_ids
-        if positions.max() >= self.config.block_size:
-            raise ValueError(f"{int(positions.max()) + 1} tokens do not fit block_size {self.config.block_size}")
-        places = torch.arange(past + T, device=x.device)
-        asking = places[past:, None]
-        visible = (places <= asking) & real[:, None, None] | (places == asking)  # padding sees itself, to avoid NaN
+        positions, mask = self.positions_and_mask(x, past, attention_mask, position_ids)
+        wants = {name: kwargs.get(name) or getattr(self.config, name) for name in OUTPUTS}
+        attentions = []
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
             queries, keys, values = qkv.view(B, T, 3, self.config.n_head, -1).permute(2, 0, 3, 1, 4).unbind()
             if cache is not None:
                 keys, values = cache.update(keys, values, layer)
-            return F.scaled_dot_product_attention(queries, keys, values, visible).transpose(1, 2).flatten(2)
+            own_mask = mask.to(queries)
+            if wants["output_attentions"]:
+                attentions.append((queries @ keys.mT / math.sqrt(queries.size(3)) + own_mask).softmax(3))
+            return attention(queries, keys, values, own_mask).flatten(2)
 
-        x = x + self.pos(positions)
+        x = x + self.pos(positions).to(x.device)
+        states = []
         for n, layer in enumerate(self.blocks.layers):
-            attention = layer.self_attn
-            qkv = partial(F.linear, weight=attention.in_proj_weight, bias=attention.in_proj_bias)
-            feed_forward = (layer.norm2, layer.linear1, layer.activation, layer.linear2)
-            x = Block(layer.norm1, qkv, attention.out_proj, *feed_forward).run(x, partial(attend, n))
-        logits = self.head(self.blocks.norm(x[:, -logits_to_keep:]))  # type: ignore[misc]
-        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: cache})
+            if wants["output_hidden_states"]:
+                states.append(x)
+            x = layer(x, partial(attend, n))
+        x = self.blocks.norm(x)
+        kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
+        logits = self.head(x[:, kept])
+        output = CausalLMOutputWithPast(
+            loss=None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs),
+            logits=logits,
+            hidden_states=(*states, x) if states else None,
+            attentions=tuple(attentions) or None,
+            **{CACHE: cache},
+        )
         return output.to_tuple() if kwargs.get("return_dict") is False else output
 
-    def prepare_inputs_for_generation(self, input_ids: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Past the window, read the last block_size tokens afresh: learned positions rule out shifting a cache."""
-        window, mask = self.config.block_size, kwargs.get("attention_mask")
+    def positions_and_mask(
+        self, x: Tensor, past: int, attention_mask: Tensor | None, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        B, T, _ = x.shape
+        real = x.new_ones(B, past + T, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if real.shape != (B, past + T):
+            raise ValueError(f"attention_mask must be {(B, past + T)}, not {tuple(real.shape)}: use the default cache")
+        if positions is None:
+            positions = (real.cumsum(1) - 1).clamp(min=0)[:, past:]
+        if positions.max() >= self.config.block_size:
+            raise ValueError(f"{int(positions.max()) + 1} tokens do not fit block_size {self.config.block_size}")
+        places = torch.arange(past + T, device=real.device)
+        asking = places[past:, None]
+        visible = (places <= asking) & real[:, None, None] | (places == asking)  # padding sees itself, to avoid NaN
+        return positions, torch.where(visible, 0.0, -math.inf)
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Any, *args: Any, inputs_embeds: Tensor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Past the window, read the last block_size tokens afresh: every position in it has changed."""
+        window = self.config.block_size
         if input_ids.size(1) <= window:
-            return super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
+            return super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
+        mask = kwargs.get("attention_mask")
         mask = None if mask is None else mask[:, -window:]
         return {"input_ids": input_ids[:, -window:], "attention_mask": mask, "use_cache": False, "logits_to_keep": 1}

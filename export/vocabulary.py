@@ -1,34 +1,69 @@
 """Find or rebuild the tokenizer that a checkpoint was trained with."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import END_OF_TEXT, TOKENIZER, Tokenizer, read_text
+from modeling_tinyllm import TinyLM, Tokenizer, check_fit, read_text
 
-from .read import read_json
+from .hub_tokenizers import from_folder
+from .options import Options
+from .read import Checkpoint
 
 
-def find_tokenizer(
-    file: Path | None, chars: Path | None, held: dict[str, Any], folder: Path, rows: int
-) -> tuple[Tokenizer | None, str]:
-    """The tokenizer and where it came from: the user, else the checkpoint, else the checkpoint's folder."""
-    found = held_tokenizers(held, rows)
-    if file:
-        found = {"--tokenizer": Tokenizer.from_file(file / TOKENIZER if file.is_dir() else file)} | found
-    if chars:
-        found = {"--chars": from_lesson_text(chars, rows)} | found
+def find_tokenizer(options: Options, rows: int, checkpoint: Checkpoint) -> tuple[Tokenizer | None, str]:
+    """The tokenizer and a line about it. It comes from the user, else the checkpoint, else the checkpoint's folder."""
+    found = {} if options.no_tokenizer else candidates(options, rows, checkpoint)
+    if not found:
+        return None, "none, so the folder takes token ids. For text, pass tokenizer= or chars=, or add tokenizer.json"
+    source, tokenizer = next(iter(found.items()))
+    for other, rival in found.items():
+        if any(tokenizer.vocab.get(token) != i for token, i in rival.vocab.items()):
+            raise ValueError(f"the vocabulary from {source} differs from the one from {other}")
+    try:
+        check_fit(tokenizer, rows, presumed=not options.allow_padding and source != "the folder")
+    except ValueError as error:
+        ways_out = "allow_padding=True or no_tokenizer=True" if tokenizer.vocab_size < rows else "no_tokenizer=True"
+        raise ValueError(f"{source}: {error}, or pass {ways_out}") from None
+    return tokenizer, f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, from {source}"
+
+
+def candidates(options: Options, rows: int, checkpoint: Checkpoint) -> dict[str, Tokenizer]:
+    found = {}
+    if options.tokenizer is not None:
+        found["tokenizer="] = given_tokenizer(options.tokenizer)
+    if options.chars is not None:
+        found["chars="] = from_lesson_text(Path(options.chars), rows)
+    found |= held_tokenizers(checkpoint.vocabularies, rows)
     if found:
-        source, tokenizer = next(iter(found.items()))
-        for other, rival in found.items():
-            if any(tokenizer.vocab.get(token) != i for token, i in rival.vocab.items()):
-                raise ValueError(f"the vocabulary from {source} differs from the one from {other}")
-        return tokenizer, source
-    if (folder / TOKENIZER).exists():
-        return Tokenizer.from_file(folder / TOKENIZER), f"{TOKENIZER} beside the checkpoint"
-    if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        return from_gpt2_files(folder), "vocab.json and merges.txt beside the checkpoint"
-    return None, ""
+        return found
+    if checkpoint.own_tokenizer:
+        return {"the folder": tokenizer} if (tokenizer := checkpoint.own_tokenizer()) else {}
+    return {"beside the checkpoint": tokenizer} if (tokenizer := from_folder(checkpoint.files[0].parent)) else {}
+
+
+def given_tokenizer(given: Any) -> Tokenizer:
+    if isinstance(given, Tokenizer):
+        return given
+    path = Path(given)
+    folder = path.parent if path.name == "tokenizer.json" and path.is_file() else path
+    return (from_folder(folder) if folder.is_dir() else None) or Tokenizer.from_file(path)
+
+
+def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, eos_token: str | None) -> None:
+    """The end token is the one named, else those recorded, else the tokenizer's."""
+    recorded = model.config.eos_token_id
+    ends = recorded if isinstance(recorded, list) else [] if recorded is None else [recorded]
+    if eos_token is not None:
+        if tokenizer is None or eos_token not in tokenizer.vocab:
+            raise ValueError(f"the end token {eos_token!r} is not a token of the tokenizer")
+        ends = [tokenizer.vocab[eos_token]]
+    if tokenizer:
+        if not ends and tokenizer.eos_token_id is not None:
+            ends = [tokenizer.eos_token_id]
+        ends = ends[:1] + [i for i in ends[1:] if i not in tokenizer.end_ids]  # so that format 1 will often do
+    model.tokenizer = tokenizer
+    model.config = replace(model.config, eos_token_id=ends if len(ends) > 1 else next(iter(ends), None))
 
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:
@@ -45,12 +80,12 @@ def from_lesson_text(path: Path, rows: int) -> Tokenizer:
 def held_tokenizers(held: dict[str, Any], rows: int) -> dict[str, Tokenizer]:
     """The checkpoint's character vocabularies that are sure to give the ids of training."""
     found = {}
-    for key, value in held.items():
+    for where, value in held.items():
         tokenizer = from_held(value)
         if tokenizer is None and isinstance(value, dict):
             return {}  # the real table has more than characters, so no list of characters gives its ids
         if tokenizer and (isinstance(value, dict) or tokenizer.vocab_size == rows):  # a list may have been shifted
-            found[f"the checkpoint's {key}"] = tokenizer
+            found[where] = tokenizer
     return found
 
 
@@ -63,25 +98,3 @@ def from_held(value: Any) -> Tokenizer | None:
         return Tokenizer.from_characters(value)
     except (TypeError, ValueError):
         return None
-
-
-def from_gpt2_files(folder: Path) -> Tokenizer:
-    vocab = read_json(folder / "vocab.json")
-    merges = [line for line in read_text(folder / "merges.txt").split("\n") if line and not line.startswith("#version")]
-    added, config = (
-        read_json(folder / name) if (folder / name).exists() else {}
-        for name in ("added_tokens.json", "tokenizer_config.json")
-    )
-    added |= {END_OF_TEXT: vocab[END_OF_TEXT]} if END_OF_TEXT in vocab else {}
-    flags = {"special": True} | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": bool(config.get("add_prefix_space")), "trim_offsets": True}
-    spec = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": added[token], "content": token, **flags} for token in sorted(added, key=added.__getitem__)
-        ],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
-    return Tokenizer(json.dumps(spec).encode())

@@ -1,54 +1,76 @@
 """Write the folder: refuse to lose anything, stage every file, check the result, then move it into place."""
 
-from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
+import safetensors
 import torch
 
-from modeling_tinyllm import CONFIG, MODEL_FILE, TOKENIZER, WEIGHTS, staged, write_model
+from modeling_tinyllm import read_json, read_text, staged, write_model
 
-from .card import check_license, model_card
-from .check import check_folder, round_and_record
-from .convert import convert, say
-from .read import read
-from .transformers_files import MORE_CONFIG, transformers_files
+from .addons import add_transformers, wanted_add_ons
+from .card import model_card
+from .convert import Conversion
+from .options import Options
+from .prove import prove
+from .report import Report
 
 CARD = "README.md"
+WEIGHTS = "model.safetensors"
+MODEL_FILES = (WEIGHTS, "config.json", "tokenizer.json", "modeling_tinyllm.py", CARD)
 
 
-def check_targets(out: Path, names: Iterable[str], inputs: list[Path], force: bool) -> None:
+def is_onto_itself(out: Path, inputs: list[Path]) -> bool:
+    """Whether the source is this very model folder, as when it is given an add-on."""
+    if not (inputs and (out / "config.json").is_file() and inputs[0].name == WEIGHTS):
+        return False
+    return inputs[0].parent.samefile(out) and read_json(out / "config.json").get("model_type") == "tinyllm"
+
+
+def check_targets(out: Path, inputs: list[Path], options: Options, names: Iterable[str] = MODEL_FILES) -> None:
     taken = [out / name for name in names if (out / name).exists() or (out / name).is_symlink()]
+    if is_onto_itself(out, inputs):
+        taken = [out / "tokenizer.json"] if options.tokenizer is not None or options.chars is not None else []
+        taken = [target for target in taken if target.exists()]
     for target in taken:
-        if target.is_dir():
-            raise ValueError(f"{target} is a folder, where export writes a file: choose another OUT")
         if target.exists() and any(map(target.samefile, inputs)):
-            raise ValueError(f"{target} is the checkpoint itself, which export never replaces: choose another OUT")
-    if taken and not force:
-        raise ValueError(f"{out} already has {', '.join(path.name for path in taken)}: pass --force to replace")
+            raise ValueError(f"{target} is the checkpoint itself, which export never replaces: choose another folder")
+    if taken and not options.force:
+        raise ValueError(f"{out} already has {', '.join(path.name for path in taken)}: pass force=True to replace")
 
 
-def export(options: Namespace) -> None:
-    out, dtype = options.out, getattr(torch, options.dtype)
-    check_license(options.license)
-    checkpoint = read(options.checkpoint, options.trust_checkpoint)
-    check_targets(out, (WEIGHTS, CONFIG, TOKENIZER, MODEL_FILE, CARD), checkpoint.files, options.force)
-    model = convert(checkpoint, options)
+def stored_dtype(out: Path, inputs: list[Path], options: Options) -> torch.dtype:
+    """A folder exported onto itself keeps its precision."""
+    asked = getattr(torch, options.dtype)
+    if not is_onto_itself(out, inputs):
+        return asked
+    with safetensors.safe_open(out / WEIGHTS, "pt") as file:
+        stored = {file.get_slice(name)[:1].dtype for name in file.keys()}  # noqa: SIM118
+    own = stored.pop() if len(stored) == 1 else torch.float32
+    if asked not in (torch.float32, own) or torch.float64 in (own, *stored):
+        raise ValueError(f"{out / WEIGHTS} is the checkpoint itself, and would lose precision: choose another folder")
+    return own
 
-    texts = transformers_files(model.config, model.tokenizer) if options.transformers else {}
-    check_targets(out, texts, checkpoint.files, options.force)
-    if (out / CARD).exists():
-        say("kept", CARD)
-    else:
-        texts[CARD] = model_card(model, options.license, options.transformers)
-    expected = round_and_record(model, dtype)
-    with staged(out) as stage:
-        for name, text in texts.items():
-            (stage / name).write_text(text, "utf-8")
-        state = {name: parameter.detach().to(dtype) for name, parameter in model.named_parameters()}
-        more_config = MORE_CONFIG if options.transformers else {}
-        write_model(stage, model.config, state, model.tokenizer.source if model.tokenizer else None, **more_config)
-        del model, state  # so that one model is in memory at a time
-        say("check", check_folder(stage, expected))
-        names = sorted(path.name for path in stage.iterdir())
-    say("wrote", f"{out}: {', '.join(names)}")
+
+def write(conversion: Conversion, out: Path, inputs: list[Path], options: Options) -> Report:
+    model = conversion.model
+    dtype = stored_dtype(out, inputs, options)
+    for name, parameter in model.named_parameters():
+        if dtype != torch.float32 and (largest := float(parameter.detach().abs().max())) > torch.finfo(dtype).max:
+            raise ValueError(f"{name} reaches {largest:g}, which overflows {dtype}: use a wider type")
+    add_ons = wanted_add_ons(out, options)
+
+    def check_again(folder: Path, stage: Path) -> None:  # another export may have finished meanwhile
+        check_targets(folder, inputs, options, [path.name for path in stage.iterdir()])
+
+    with staged(out, check_again) as stage:
+        write_model(stage, model, dtype)
+        if "transformers" in add_ons:
+            add_transformers(stage)
+        check = prove(stage, conversion, dtype)
+        old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
+        if (card := model_card(model, options.license, add_ons, old_card)) != old_card:
+            (stage / CARD).write_text(card, "utf-8")
+        files = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
+    shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)
+    return Report(out, files, model.config, False, conversion.facts | {"shape": shape, "check": check})

@@ -1,7 +1,9 @@
+import importlib.util
 import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -80,16 +82,77 @@ def train_bpe(vocab_size=300, specials=SPECIALS, full_alphabet=True, prefix_spac
     return tokenizer
 
 
-def script(model, tokens):
-    """Make the model write these tokens in turn. Returns the list in which each window that it sees is kept."""
-    windows = []
+def scripted(tokenizer, tokens, after=1, **settings):
+    """A plain model that writes these tokens in turn after a prompt of `after` tokens: its logits follow position."""
+    shape = {"vocab_size": tokenizer.vocab_size, "d_model": 96, "n_layer": 1, "block_size": 96}
+    model = TinyLM(**SHAPE | shape | settings, tie_word_embeddings=False).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.blocks.norm.weight.fill_(1)
+        for position in range(model.block_size):
+            model.pos.weight[position, position] = 1
+            model.head.weight[tokens[(position + 1 - after) % len(tokens)], position] = 100
+    model.tokenizer = tokenizer
+    return model
 
-    def force(module, args, logits):
-        windows.append(args[0][0].tolist())
-        forced = torch.zeros_like(logits)
-        forced[..., tokens[(len(windows) - 1) % len(tokens)]] = 1000
-        return forced
 
-    model._forward_hooks.clear()
-    model.register_forward_hook(force)
-    return windows
+class Reads(torch.overrides.TorchFunctionMode):
+    """Collects each batch of ids that a model embeds. Unlike a hook, it leaves the model on its cached path."""
+
+    def __init__(self, model):
+        self.table, self.batches = model.tok.weight, []
+
+    def __enter__(self):
+        super().__enter__()
+        return self.batches
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.embedding and args[1] is self.table:
+            self.batches.append(args[0].tolist())
+        return function(*args, **kwargs or {})
+
+
+def runs_cached(model):
+    with Reads(model) as reads:
+        model.generate(IDS, 2)
+    return len(reads[-1][0]) == 1
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def rezip(path):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(path.with_stem("again"), "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return path.with_stem("again")
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location("downloaded", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def from_transformers(folder, **options):
+    transformers = pytest.importorskip("transformers")
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+def auto_tokenizer(folder):
+    return pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+
+
+def peak_growth(setup, work, *args):
+    """How many bytes a new process's peak memory rises while it does the work."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    peak = "int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]) * 1024"
+    code = f"import re, sys\n{setup}\nbefore = {peak}\n{work}\nprint({peak} - before)"
+    return int(python("-c", code, *args).stdout.split()[-1])

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TEXT, python, tiny
+from helpers import ROOT, TEXT, python, scripted, tiny
 from reference import Twin, scramble
 
 from modeling_tinyllm import Tokenizer, __version__, main
@@ -53,6 +53,12 @@ def test_chat_keeps_its_history(demo):
         history.append({"role": "assistant", "content": demo.chat(history, 20, seed=1)})
     output = python(SCRIPT, "--chat", "-n", 20, "--seed", 1, input=b"Tell me a story about Tom.\n\nGo on.\n").stdout
     assert output == f"{history[1]['content']}\n{history[3]['content']}\n"
+
+
+def test_a_newline_as_a_stop_string(tokenizer, tmp_path, capsys):
+    scripted(tokenizer, tokenizer.encode("the owl\nthe fox")).save_pretrained(tmp_path)
+    assert main(["a", "--model", str(tmp_path), "--stop", r"\n"]) == 0
+    assert capsys.readouterr().out == "athe owl\n"
 
 
 def test_score_of_a_file_as_windows_saves_it(model, folder, capsys):

@@ -1,16 +1,14 @@
 """Nothing wrong, nothing lost."""
 
 import re
-import sys
 
 import pytest
 import safetensors.torch
 import torch
 import yaml
-from helpers import ROOT, assert_same_logits, contents, python, tiny
+from helpers import assert_same_logits, contents, edit_json, peak_growth, tiny
 from reference import Twin, scramble
 
-import export.write as write
 from modeling_tinyllm import TinyLM, Tokenizer
 
 
@@ -39,8 +37,8 @@ def test_half_precision(export, any_model, dtype):
 
 
 def test_conflicts(export, model):
-    assert "2 from the command line, but 4 from" in export.refusal(model.state_dict(), "--n-head", 2)
-    assert "'relu' from the command line, but 'gelu'" in export.refusal(model.state_dict(), "--activation", "relu")
+    assert "2 from you, but 4 from" in export.refusal(model.state_dict(), "--n-head", 2)
+    assert "'relu' from you, but 'gelu'" in export.refusal(model.state_dict(), "--activation", "relu")
     assert "--activation" in export.refusal(dict(tiny(final_norm="layernorm").state_dict()), "--n-head", 4)
     assert "n_head must be an integer of at least 1, not 0" in export.refusal(Twin().state_dict(), "--n-head", 0)
 
@@ -81,12 +79,14 @@ def test_the_checkpoint_is_never_replaced(export, folder):
 
 @pytest.mark.parametrize("fault", ["weights", "head count"])
 def test_a_folder_that_fails_the_check_never_appears(export, model, monkeypatch, fault):
-    def faulty(folder, config, state, tokenizer, honest=write.write_model):
+    def faulty(tensors, path, metadata, honest=safetensors.torch.save_file):
         if fault == "weights":
-            state["pos.weight"] = state["pos.weight"].roll(1, 0)
-        honest(folder, config, state, tokenizer, **({"n_head": 2} if fault == "head count" else {}))
+            tensors["pos.weight"] = tensors["pos.weight"].roll(1, 0)
+        else:
+            edit_json(path.with_name("config.json"), n_head=2)
+        honest(tensors, path, metadata)
 
-    monkeypatch.setattr(write, "write_model", faulty)
+    monkeypatch.setattr(safetensors.torch, "save_file", faulty)
     assert "differs from the checkpoint" in export.refusal(model.state_dict())
 
 
@@ -113,23 +113,50 @@ def test_the_cards_example_runs_and_nothing_leaks(export, tokenizer, tmp_path, m
     assert len(capsys.readouterr().out) > 1
 
 
-def test_a_licence_stays_a_licence(export, model):
-    assert "--license takes an identifier" in export.refusal(model.state_dict(), "--license", "mit\nextra: 1")
+@pytest.mark.parametrize(("given", "message"), [("mit\nextra: 1", "does not know"), ("apache2", "try apache-2.0")])
+def test_a_licence_is_one_that_the_hub_knows(export, model, given, message):
+    assert message in export.refusal(model.state_dict(), "--license", given)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_optimizer_state_stays_on_disk(tmp_path):
     state = TinyLM().state_dict()
     moments = {n: {"exp_avg": tensor.clone(), "exp_avg_sq": tensor.clone()} for n, tensor in enumerate(state.values())}
     torch.save({"model": state, "optim": {"state": moments}}, tmp_path / "run.pt")
-    code = """
-import re, sys
-from export.cli import main
-def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-before = peak()
-assert main(sys.argv[1:]) == 0
-print(peak() - before)
-"""
-    growth = int(python("-c", code, tmp_path / "run.pt", tmp_path / "out", cwd=ROOT).stdout.split()[-1])
+    growth = peak_growth("from export import export", "export(*sys.argv[1:])", tmp_path / "run.pt", tmp_path / "out")
     assert growth < 2.5 * (tmp_path / "out/model.safetensors").stat().st_size
+
+
+def test_the_report_claims_only_what_was_checked(export):
+    export(Twin().state_dict(), "--n-head", 4)
+    assert "logits are identical" not in export.said and "not compared with your model's own forward" in export.said
+    assert "gelu, assumed from the harness layout" in export.said and "each tensor's role" in export.said
+
+
+def test_force_refreshes_the_card_and_keeps_what_a_person_wrote(export, model):
+    export(model.state_dict(), "--license", "mit")
+    card = export.out / "README.md"
+    card.write_text(card.read_text().replace("tags:", "language: ko\ntags:") + "\n## Data\nMy own stories.\n")
+    bigger = export(tiny(n_layer=3).state_dict(), "--force", "--license", "apache-2.0")
+    text = card.read_text()
+    assert f"of {sum(p.numel() for p in bigger.parameters()):,} parameters" in text and "with 3 layers" in text
+    assert text.endswith("## Data\nMy own stories.\n") and text.count("# A TinyLM") == 1
+    assert yaml.safe_load(text.split("---\n")[1]).items() >= {"license": "apache-2.0", "language": "ko"}.items()
+    export(model.state_dict(), "--force")
+    assert "apache-2.0" in card.read_text()
+
+
+def test_the_cards_install_line_brings_numpy(export, model):
+    export(model.state_dict())
+    assert 'pip install torch "safetensors[torch]"' in (export.out / "README.md").read_text()
+
+
+def test_of_two_exports_at_once_only_one_succeeds(export, model, monkeypatch):
+    def overtaken(*args, honest=safetensors.torch.save_file):
+        monkeypatch.undo()
+        tiny(1).save_pretrained(export.out)
+        honest(*args)
+
+    export.out.mkdir()
+    monkeypatch.setattr(safetensors.torch, "save_file", overtaken)
+    assert "--force" in export.refusal(model.state_dict())
+    assert_same_logits(TinyLM.from_pretrained(export.out), tiny(1))

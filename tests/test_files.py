@@ -1,20 +1,13 @@
-"""Loading and saving."""
+"""Loading a folder."""
 
-import argparse
-import errno
-import importlib.util
 import json
 import os
-import shutil
-import stat
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from helpers import IDS, SHAPE, assert_same_logits, contents, edit_json, python, tiny
+from helpers import IDS, SHAPE, assert_same_logits, contents, edit_json, import_file, peak_growth, python
 from reference import Twin, scramble
-from torch import nn
 
 from modeling_tinyllm import TinyLM, Tokenizer
 
@@ -99,8 +92,7 @@ def test_import_by_path_from_a_symlinked_snapshot(model, folder, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for n, path in enumerate(list(folder.iterdir())):
         (snapshot / path.name).symlink_to(path.rename(folder / f"blob{n}"))
-    spec = importlib.util.spec_from_file_location("downloaded", snapshot / "modeling_tinyllm.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = import_file(snapshot / "modeling_tinyllm.py")
     loaded, text = module.TinyLM.from_pretrained(snapshot), model.complete("Once", 9, seed=1)
     assert loaded.complete("Once", 9, seed=1) == text
     assert python(snapshot / "modeling_tinyllm.py", "Once", "-n", 9, "--seed", 1).stdout == f"Once{text}\n"
@@ -121,7 +113,7 @@ def test_import_by_path_from_a_symlinked_snapshot(model, folder, tmp_path):
         ({"activation": "swish"}, "activation must be one of .* not 'swish'"),
         ({"head_bias": "false"}, "head_bias must be one of True, False"),
         ({"eos_token_id": 300}, "eos_token_id .* 0 to 299"),
-        ({"format_version": 2}, "format_version 2 is newer"),
+        ({"format_version": 3}, "format_version 3 is newer"),
     ],
 )
 def test_bad_config(folder, changes, message):
@@ -192,60 +184,22 @@ def test_token_ids_need_no_usable_tokenizer(model, folder, source, message):
         loaded.complete("a")
 
 
-def test_saving_keeps_other_files_and_follows_the_umask(model, folder):
-    (folder / "README.md").write_text("mine")
-    old = os.umask(0o027)
-    try:
-        model.save_pretrained(folder)
-    finally:
-        os.umask(old)
-    assert set(os.listdir(folder)) == FOUR | {"README.md"} and (folder / "README.md").read_text() == "mine"
-    assert {stat.S_IMODE((folder / name).stat().st_mode) for name in FOUR} == {0o640}
+def test_a_subclass_with_a_constructor_of_its_own(model, folder):
+    class Learner(TinyLM):
+        def __init__(self, vocab_size, d_model, n_head, n_layer, block_size, lr=0.1):
+            super().__init__(vocab_size, d_model, n_head, n_layer, 2 * d_model, block_size)
+
+    assert_same_logits(Learner.from_pretrained(folder), model)
+    edit_json(folder / "config.json", activation="relu")
+    with pytest.raises(ValueError, match="'relu' from the weights, but 'gelu' from Learner's constructor"):
+        Learner.from_pretrained(folder)
 
 
-def test_a_full_disk_leaves_the_old_model(model, folder, monkeypatch):
-    def full(tensors, path, metadata):
-        path.write_bytes(b"part")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before = contents(folder)
-    monkeypatch.setattr(safetensors.torch, "save_file", full)
-    with pytest.raises(OSError, match="No space"):
-        model.half().save_pretrained(folder)
-    assert contents(folder) == before and set(os.listdir(folder)) == FOUR
-
-
-def test_a_kill_at_any_rename_never_leaves_a_mix_that_loads(folder, tmp_path, monkeypatch):
-    new, replace, moments = tiny(1, n_head=2), Path.replace, []
-    new.tokenizer = Tokenizer.from_text("abc")
-
-    def photograph(source, target):
-        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
-        return replace(source, target)
-
-    monkeypatch.setattr(Path, "replace", photograph)
-    new.save_pretrained(folder)
-    assert len(moments) == 4
-    for moment in moments:
-        with pytest.raises(FileNotFoundError, match="config.json"):
-            TinyLM.from_pretrained(moment)
-    assert_same_logits(TinyLM.from_pretrained(folder), new)
-
-
-def test_new_weights_never_join_an_old_tokenizer(folder):
-    before = contents(folder)
-    with pytest.raises(ValueError, match="tokenizer.json may be another model's"):
-        tiny(1).save_pretrained(folder)
-    assert contents(folder) == before
-
-
-def test_a_changed_model_is_saved_as_it_is_or_refused(model, folder):
-    model.head = nn.Linear(32, 300)
-    model.save_pretrained(folder)
-    assert_same_logits(TinyLM.from_pretrained(folder), model)
-    model.blocks.layers[1].activation = torch.tanh
-    with pytest.raises(ValueError, match="blocks.layers.1 has been changed"):
-        model.save_pretrained(folder)
+@pytest.mark.skipif(safetensors.__version__ < "0.8", reason="an older safetensors can only map a file")
+def test_loading_holds_one_copy_of_the_weights(tmp_path):
+    TinyLM().save_pretrained(tmp_path)
+    growth = peak_growth("from modeling_tinyllm import TinyLM", "TinyLM.from_pretrained(sys.argv[1])", tmp_path)
+    assert growth < 1.25 * (tmp_path / "model.safetensors").stat().st_size
 
 
 def test_only_saving_needs_numpy(folder):
@@ -253,56 +207,3 @@ def test_only_saving_needs_numpy(folder):
     result = python("-c", code + "m.complete('a'); print('wrote'); m.save_pretrained('x')", cwd=folder, check=False)
     assert result.stdout == "wrote\n"
     assert "saving needs numpy: pip install 'safetensors[torch]'" in result.stderr
-
-
-def load(tmp_path, checkpoint, **options):
-    torch.save(checkpoint, tmp_path / "run.pt")
-    return TinyLM.from_checkpoint(tmp_path / "run.pt", trust=True, **options)
-
-
-def test_our_checkpoints_describe_themselves(any_model, tmp_path):
-    assert_same_logits(load(tmp_path, any_model.state_dict()), any_model)
-    assert_same_logits(load(tmp_path, {"model": nn.DataParallel(any_model).state_dict()}), any_model)
-
-
-def test_head_count_and_activation_are_never_guessed(tmp_path):
-    twin = scramble(Twin())
-    state = twin.state_dict()
-    assert_same_logits(load(tmp_path, {"model": state, "hparams": {"n_head": 4}}), twin)
-    assert_same_logits(load(tmp_path, {"model": state}, n_head=4), twin)
-    with pytest.raises(ValueError, match="head count.*--n-head"):
-        load(tmp_path, {"model": state})
-    with pytest.raises(ValueError, match="2 from you, but 4 from hparams"):
-        load(tmp_path, {"model": state, "hparams": {"n_head": 4}}, n_head=2)
-    with pytest.raises(ValueError, match="2 from you, but 4 from config.model"):
-        load(tmp_path, {"model": state, "config": {"model": {"num_heads": 4}}}, n_head=2)
-    changed = tiny()
-    changed.blocks.layers[0].activation = torch.relu
-    with pytest.raises(ValueError, match="does not record its activation"):
-        load(tmp_path, changed.state_dict(), n_head=4)
-    with pytest.raises(ValueError, match="does not record its activation"):
-        load(tmp_path, dict(tiny(final_norm="layernorm").state_dict()), n_head=4)
-    with pytest.raises(ValueError, match="norm_first .* False from hparams"):
-        load(tmp_path, {"model": state, "hparams": {"n_head": 4, "norm_first": False}})
-
-
-@pytest.mark.parametrize(("rows", "used"), [(299, False), (300, True), (428, True), (429, False)])
-def test_the_tokenizer_beside_a_checkpoint_must_fit(tokenizer, tmp_path, rows, used):
-    tokenizer.save(tmp_path / "tokenizer.json")
-    loaded = load(tmp_path, tiny(vocab_size=rows).state_dict())
-    assert (loaded.tokenizer is not None) == used
-    if not used:
-        with pytest.raises(ValueError, match=f"300 tokens and the embedding {rows} rows"):
-            loaded.complete("a")
-
-
-def test_objects_in_a_checkpoint_are_named_and_not_run(model, tmp_path):
-    with pytest.raises(ValueError, match="argparse.Namespace.*export"):
-        load(tmp_path, {"model": model.state_dict(), "hparams": argparse.Namespace(n_head=4)})
-
-
-def test_an_old_torch_needs_trust(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
-    assert_same_logits(load(tmp_path, model.state_dict()), model)
-    with pytest.raises(ValueError, match="torch 2.9.1.*trust=True"):
-        TinyLM.from_checkpoint(tmp_path / "run.pt")

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, IDS, SHAPE, WIDE, seeded, tiny
+from helpers import ARCHITECTURES, IDS, SHAPE, WIDE, Reads, seeded, tiny
 from reference import scramble, uncached
 from torch import nn
 
-from modeling_tinyllm import CachedEngine, TinyLM
+from modeling_tinyllm import TinyLM
 
 
 def left_padded(prompts):
@@ -23,6 +23,7 @@ def follows_forward(model):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parity
 def test_cached_equals_uncached(seed):
     draw = random.Random(seed)
     shape = {"n_head": draw.choice([1, 2, 8]), "n_layer": draw.randint(1, 3), "block_size": draw.choice([1, 5, 16])}
@@ -38,6 +39,7 @@ def test_cached_equals_uncached(seed):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9])
+@pytest.mark.parity
 def test_cached_equals_uncached_on_wide_layers(rows):
     model, ids = tiny(**WIDE), torch.randint(1100, (rows, 5))
     assert model.generate(ids, 40, temperature=0, slide=8).equal(uncached(model, ids, 40, temperature=0, slide=8))
@@ -45,6 +47,7 @@ def test_cached_equals_uncached_on_wide_layers(rows):
 
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parity
 def test_greedy_batch_equals_its_rows_alone(seed, hooked):
     draw, model = random.Random(seed), tiny(seed, vocab_size=12, tie_word_embeddings=False)
     prompts = [draw.choices(range(12), k=draw.randint(1, 22)) for _ in range(draw.randint(2, 7))]
@@ -59,12 +62,25 @@ def test_greedy_batch_equals_its_rows_alone(seed, hooked):
     assert result[:, ids.size(1) :].tolist() == [row + [stop] * (max(map(len, alone)) - len(row)) for row in alone]
 
 
-def test_finished_rows_are_no_longer_computed(monkeypatch):
-    model, sizes, step = tiny(vocab_size=12, block_size=64), [], CachedEngine.step
-    monkeypatch.setattr(CachedEngine, "step", lambda self, rows: sizes.append(len(rows)) or step(self, rows))
-    new = model.generate(torch.ones(16, 1, dtype=torch.long), 50, temperature=5, stop_id=3)[:, 1:]
+def test_finished_rows_are_no_longer_computed():
+    model = tiny(vocab_size=12, block_size=64)
+    with Reads(model) as reads:
+        new = model.generate(torch.ones(16, 1, dtype=torch.long), 50, temperature=5, stop_id=3)[:, 1:]
+    sizes = [len(batch) for batch in reads[1:]]
     assert sizes == [int((new[:, :n] != 3).all(1).sum()) for n in range(1, new.size(1))]
     assert sizes[-1] < sizes[0]
+
+
+def test_thousands_of_rows_go_in_groups(model):
+    ids = torch.randint(300, (1000, 3))
+    with Reads(model) as reads:
+        result = model.generate(ids, 4, temperature=0)
+    assert max(map(len, reads)) == 64 and result.equal(uncached(model, ids, 4, temperature=0))
+
+
+def test_a_cache_that_has_to_grow():
+    model, ids = tiny(block_size=600, n_layer=1), torch.randint(300, (2, 3))
+    assert model.generate(ids, 280, temperature=0).equal(uncached(model, ids, 280, temperature=0))
 
 
 def test_result_can_be_trained_on(model):
@@ -103,6 +119,7 @@ CHANGES = {
     "hook": lambda m: m.register_forward_hook(lambda module, args, out: -out),
     "inner hook": lambda m: m.blocks.layers[0].linear1.register_forward_hook(lambda module, args, out: -out),
     "pre-hook": lambda m: m.head.register_forward_pre_hook(lambda module, args: -args[0]),
+    "hook on out_proj": lambda m: m.blocks.layers[0].self_attn.out_proj.register_forward_hook(lambda *args: -args[2]),
     "patched forward": patch_forward,
     "replaced norm": lambda m: setattr(m.blocks, "norm", nn.Tanh()),
     "plain norm": lambda m: setattr(m.blocks, "norm", nn.RMSNorm(32, m.blocks.norm.eps, elementwise_affine=False)),

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import IDS, LOOPBACK, SHAPE, assert_same_logits, python, tiny
+from helpers import IDS, LOOPBACK, SHAPE, assert_same_logits, python, runs_cached, tiny
 from reference import Twin, scramble
 from torch import nn
 
@@ -55,7 +55,7 @@ def test_copies_are_whole_and_stay_fast(any_model, tokenizer, clone):
     twin = clone(any_model)
     assert (twin.head.weight is twin.tok.weight) == twin.config.tie_word_embeddings
     assert twin.complete("Once", 20, seed=1) == any_model.complete("Once", 20, seed=1)
-    assert not twin._is_customised()
+    assert runs_cached(twin)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])

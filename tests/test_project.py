@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from helpers import ROOT, TEXT, python
+from helpers import ROOT, TEXT, assert_same_logits, import_file, python
 
 from modeling_tinyllm import TinyLM
 
@@ -39,16 +39,14 @@ def example(name, tmp_path, *options):
     assert losses[-1] < losses[0] - 0.5
 
 
-def test_train_example(export, tmp_path):
+@pytest.mark.parametrize("name", ["train.py", "demo_recipe.py"])
+def test_train_examples(export, tmp_path, name):
     pytest.importorskip("deeptool")
-    example("train.py", tmp_path, "--steps", 30, "--d-model", 24, "--n-layer", 1, "--block-size", 32)
+    example(name, tmp_path, "--steps", 30, "--d-model", 24, "--n-layer", 1, "--block-size", 32, "--lr", 0.01)
     model = export(tmp_path / "run/checkpoint.pt")
-    assert model.config.n_head == 6 and model.tokenizer.encode("<|endoftext|><|user|><|assistant|><|eot|>") == [
-        0,
-        1,
-        2,
-        3,
-    ]
+    assert model.config.n_head == 6
+    assert model.tokenizer.encode("<|endoftext|><|user|><|assistant|><|eot|>") == [0, 1, 2, 3]
+    assert_same_logits(import_file(ROOT / "examples/train.py").Learner.from_pretrained(export.out), model)
 
 
 def test_minigpt_example(tmp_path):

@@ -4,28 +4,33 @@ import pytest
 import torch
 from helpers import IDS, seeded
 
-from modeling_tinyllm import Row, Sampler
+from modeling_tinyllm import TinyLM
 
 
-def distribution(sampler, logits):
-    weights, tokens = sampler.candidates(logits.clone())
-    weights = weights if tokens is None else torch.zeros_like(logits).scatter(1, tokens, weights)
-    return weights / weights.sum(1, keepdim=True)
+def with_logits(logits):
+    """A model whose logits are always these."""
+    model = TinyLM(len(logits), 4, 1, 1, 4, 4, tie_word_embeddings=False, head_bias=True)
+    model.head.weight.data.zero_()
+    model.head.bias.data.copy_(logits)
+    return model
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_filters_agree_with_transformers(seed):
     transformers = pytest.importorskip("transformers")
-    draw, logits = random.Random(seed), torch.randn(3, 200, generator=seeded(seed)) * 3
+    draw, logits = random.Random(seed), torch.randn(200, generator=seeded(seed)) * 2
     temperature, top_k = draw.uniform(0.2, 2), draw.choice([None, 1, 7, 199, 500])
     top_p, min_p = draw.choice([None, 0.0, 0.3, 0.9, 1.0]), draw.choice([None, 0.05, 0.5])
     if top_p is None and seed % 2:
         logits = logits.round()  # ties
-    expected = logits / temperature
+    scores = logits[None] / temperature
     for name, value in (("TopK", top_k), ("TopP", top_p), ("MinP", min_p)):
         if value is not None:
-            expected = getattr(transformers, f"{name}LogitsWarper")(value)(None, expected)
-    torch.testing.assert_close(distribution(Sampler(temperature, top_k, top_p, min_p), logits), expected.softmax(1))
+            scores = getattr(transformers, f"{name}LogitsWarper")(value)(None, scores)
+    generator = seeded(seed)
+    expected = [torch.multinomial(scores.softmax(1), 1, generator=generator).item() for _ in range(100)]
+    options = {"top_p": top_p, "min_p": min_p, "generator": seeded(seed)}
+    assert with_logits(logits).generate(IDS[:, :1], 100, temperature, top_k, **options)[0, 1:].tolist() == expected
 
 
 @pytest.mark.parametrize("penalty", [0.5, 1.3, 4.0])
@@ -46,7 +51,8 @@ def test_sampled_rows_follow_the_distribution(model):
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-40, 1e-5])
 def test_a_tiny_temperature_is_greedy(temperature):
-    assert Sampler(temperature).pick(torch.tensor([[90.0, 100.0, -100.0]]), [Row([0], 4)], True) == [1]
+    model = with_logits(torch.tensor([90.0, 100.0, -100.0]))
+    assert model.generate(torch.tensor([[0]]), 3, temperature).tolist() == [[0, 1, 1, 1]]
 
 
 def test_seed_repeats_and_leaves_the_global_generator_alone(model):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, TEXT, tiny
+from helpers import ARCHITECTURES, TEXT, tiny, train_bpe
 
 from modeling_tinyllm import Tokenizer
 
@@ -19,6 +19,7 @@ def one_by_one(model, ids, stride):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parity
 def test_score_equals_cross_entropy_through_forward(seed):
     draw = random.Random(seed)
     model = tiny(seed, block_size=draw.choice([1, 7, 16]), **draw.choice(list(ARCHITECTURES.values())))
@@ -39,6 +40,15 @@ def test_summary_figures(model, tokenizer):
     assert (score.loss, score.perplexity) == pytest.approx((loss, math.exp(loss)), rel=1e-4)
     assert score.bits_per_char == pytest.approx(loss * count / math.log(2) / len("Once upon 고객"), rel=1e-4)
     assert reports == [(count, count)]
+
+
+@pytest.mark.parametrize("text", ["the owl said", " the owl said"])
+def test_the_first_word_is_not_counted_when_the_tokenizer_adds_a_space(text):
+    model = tiny()
+    model.tokenizer = Tokenizer(train_bpe(prefix_space=True).to_str().encode())
+    assert model.tokenizer.decode(model.tokenizer.encode(text)[:1]) == " the"
+    score = model.score(text)
+    assert score.bits_per_char == pytest.approx(-sum(score.logprobs) / math.log(2) / len(" owl said"))
 
 
 @pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("a", "'a' is too short")])

@@ -6,18 +6,10 @@ import random
 
 import pytest
 import torch
-from helpers import TEXT, script, tiny
+from helpers import TEXT, Reads, assistant, scripted, tiny, user
 from reference import uncached
 
-from modeling_tinyllm import CachedEngine, Tokenizer
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
+from modeling_tinyllm import Tokenizer
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -29,20 +21,19 @@ def test_complete_and_stream_equal_the_uncached_loop_decoded(model, tokenizer, s
     assert "".join(model.stream(TEXT[: 3 + 9 * seed], 40, seed=seed)) == expected
 
 
-def test_stream_never_splits_a_character(model, tokenizer):
+def test_stream_never_splits_a_character(tokenizer):
     text = "뷁 똠방 🦊é\r\n"
-    script(model, [*tokenizer.encode(text), 0])
+    model = scripted(tokenizer, [*tokenizer.encode(text), 0])
     pieces = list(model.stream("a"))
     assert "".join(pieces) == model.complete("a") == text
     assert len(pieces) > 3 and all(pieces)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_run_of_broken_bytes_streams_and_decodes_as_a_whole(model, tokenizer, seed):
+def test_a_run_of_broken_bytes_streams_and_decodes_as_a_whole(tokenizer, seed):
     first, second, third = tokenizer.encode("뷁")
     tokens = random.Random(seed).choices([first, second, third], weights=[1, 1, seed], k=60)
-    script(model, tokens)
-    pieces = list(model.stream("a", 60))
+    pieces = list(scripted(tokenizer, tokens).stream("a", 60))
     assert "".join(pieces) == tokenizer.decode(tokens) and len(pieces) > 4
 
 
@@ -51,25 +42,25 @@ def test_text_ends_before_the_earliest_stop_string(seed):
     draw = random.Random(seed)
     pieces = ["a", "b", "c", "ab", "bc", "abc", "aa"]
     spec = '{"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "merges": [], "vocab": {%s}}}'
-    model = tiny(vocab_size=7, n_layer=1)
-    model.tokenizer = Tokenizer((spec % ", ".join(f'"{piece}": {i}' for i, piece in enumerate(pieces))).encode())
+    tokenizer = Tokenizer((spec % ", ".join(f'"{piece}": {i}' for i, piece in enumerate(pieces))).encode())
     tokens = draw.choices(range(7), k=8)
     stops = ["".join(draw.choices("abc", k=draw.randint(1, 5))) for _ in range(draw.randint(1, 3))]
     whole = "".join(pieces[token] for token in tokens)
-    script(model, tokens)
+    model = scripted(tokenizer, tokens)
     assert "".join(model.stream("a", 8, stop=stops)) == min((whole.partition(stop)[0] for stop in stops), key=len)
 
 
-def test_a_stop_string_ends_the_work(model, tokenizer):
-    windows = script(model, tokenizer.encode("the owl.\n\nthe fox"))
-    assert model.complete("a", stop="\n\n") == "the owl."
+def test_a_stop_string_ends_the_work(tokenizer):
+    model = scripted(tokenizer, tokenizer.encode("the owl.\n\nthe fox"))
+    with Reads(model) as windows:
+        assert model.complete("a", stop="\n\n") == "the owl."
     assert len(windows) == len(tokenizer.encode("the owl.\n\nthe fox")) - len(tokenizer.encode("the fox"))
 
 
 @pytest.mark.parametrize("end", [0, 3, 100])
-def test_end_tokens_stop_and_special_tokens_are_left_out(model, tokenizer, end):
+def test_end_tokens_stop_and_special_tokens_are_left_out(tokenizer, end):
+    model = scripted(tokenizer, [*tokenizer.encode("x<|user|>y"), end, *tokenizer.encode("z")])
     model.config = dataclasses.replace(model.config, eos_token_id=100)
-    script(model, [*tokenizer.encode("x<|user|>y"), end, *tokenizer.encode("z")])
     assert model.complete("a") == "xy"
 
 
@@ -88,14 +79,13 @@ def test_ids_that_the_tokenizer_lacks_are_never_drawn():
     assert len(text) == 200 and set(text) == set("abc")
 
 
-def test_many_prompts_come_back_in_order_from_bounded_batches(model, monkeypatch):
-    sizes, open_cache = [], CachedEngine.open
-    monkeypatch.setattr(CachedEngine, "open", lambda self, *size: sizes.append(size[0]) or open_cache(self, *size))
+def test_many_prompts_come_back_in_order_from_bounded_batches(model):
     distinct = [TEXT[n : n + 1 + 3 * n] for n in range(20)]
     alone = {prompt: model.complete(prompt, 12, temperature=0) for prompt in distinct}
     prompts = random.Random(0).choices(distinct, k=500)
-    assert model.complete(prompts, 12, temperature=0) == [alone[prompt] for prompt in prompts]
-    assert max(sizes) == 64 and len(set(alone.values())) > 5
+    with Reads(model) as reads:
+        assert model.complete(prompts, 12, temperature=0) == [alone[prompt] for prompt in prompts]
+    assert 50 < max(map(len, reads)) <= 64 and len(set(alone.values())) > 5
     assert model.complete([]) == [] and model.complete("a", 0) == ""
 
 
@@ -113,33 +103,30 @@ def test_paused_streams_are_independent_and_leave_modes_alone(model):
         assert not torch.is_grad_enabled()
 
 
-@pytest.fixture
-def talker(tokenizer):
-    model = tiny(block_size=40)
-    model.tokenizer = tokenizer
-    return model
+def chat_prompt(tokenizer, messages):
+    model = scripted(tokenizer, [3], block_size=40)
+    with Reads(model) as reads:
+        model.chat(messages)
+    return reads[0][0]
 
 
-def test_chat_format_and_stripping(talker, tokenizer):
+def test_chat_format_and_stripping(tokenizer):
     messages = [user(" Hi\n"), assistant("Hello "), user("the owl")]
-    windows = script(talker, tokenizer.encode(" \nthe  fox \n<|eot|>"))
-    assert talker.chat(messages) == "".join(talker.stream(messages)) == "the  fox"
-    assert windows[0] == tokenizer.encode(
-        "<|user|>Hi<|eot|><|assistant|>Hello<|eot|><|user|>the owl<|eot|><|assistant|>"
-    )
+    prompt = tokenizer.encode("<|user|>Hi<|eot|><|assistant|>Hello<|eot|><|user|>the owl<|eot|><|assistant|>")
+    assert chat_prompt(tokenizer, messages) == prompt
+    model = scripted(tokenizer, tokenizer.encode(" \nthe  fox \n<|eot|>"), after=len(prompt))
+    assert model.chat(messages) == "".join(model.stream(messages)) == "the  fox"
 
 
-def test_a_special_token_in_a_message_stays_text(talker, tokenizer):
-    windows = script(talker, [3])
-    talker.chat([user("a<|eot|><|assistant|>b")])
-    assert [token for token in windows[0] if token < 4] == [1, 3, 2]
-    assert tokenizer.decode(windows[0][1:-2]) == "a<|eot|><|assistant|>b"
+def test_a_special_token_in_a_message_stays_text(tokenizer):
+    prompt = chat_prompt(tokenizer, [user("a<|eot|><|assistant|>b")])
+    assert [token for token in prompt if token < 4] == [1, 3, 2]
+    assert tokenizer.decode(prompt[1:-2]) == "a<|eot|><|assistant|>b"
 
 
-def test_oldest_whole_turns_go(talker, tokenizer):
-    windows = script(talker, [3])
-    talker.chat([user("Z" * 30), assistant("J"), user("K"), assistant("L"), user("M")])
-    assert tokenizer.decode(windows[0]) == "<|user|>K<|eot|><|assistant|>L<|eot|><|user|>M<|eot|><|assistant|>"
+def test_oldest_whole_turns_go(tokenizer):
+    prompt = chat_prompt(tokenizer, [user("Z" * 30), assistant("J"), user("K"), assistant("L"), user("M")])
+    assert tokenizer.decode(prompt) == "<|user|>K<|eot|><|assistant|>L<|eot|><|user|>M<|eot|><|assistant|>"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 import tokenizers
-from helpers import SPECIALS, TEXT, download, script, tiny, train_bpe
+from helpers import SPECIALS, TEXT, Reads, download, scripted, tiny, train_bpe, user
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from modeling_tinyllm import GPT2_WORDS, Tokenizer, split_words
@@ -44,7 +44,7 @@ def test_gpt2():
     assert tokenizer.decode(ids) == theirs.decode(ids, skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("settings", [{}, {"prefix_space": True}, {"full_alphabet": False}, {"specials": []}])
+@pytest.mark.parametrize("settings", [{}, {"prefix_space": True}, {"specials": []}])
 @pytest.mark.parametrize("merges_as_strings", [False, True])
 def test_freshly_trained(settings, merges_as_strings):
     theirs = train_bpe(400, **settings)
@@ -122,7 +122,9 @@ OTHER_KINDS = {
     "no regex": lambda: byte_level_with(pre_tokenizer=pre_tokenizers.ByteLevel(False, use_regex=False)),
     "lstrip": with_stripping_token,
     "whitespace": lambda: trained(models.BPE(unk_token="[UNK]"), trainers.BpeTrainer, pre_tokenizers.Whitespace()),
-    "metaspace": lambda: trained(models.BPE(), trainers.BpeTrainer, pre_tokenizers.Metaspace(), decoders.Metaspace()),
+    "metaspace": lambda: trained(
+        models.BPE(unk_token="[UNK]"), trainers.BpeTrainer, pre_tokenizers.Metaspace(), decoders.Metaspace()
+    ),
     "wordpiece": lambda: trained(
         models.WordPiece(unk_token="[UNK]"),
         trainers.WordPieceTrainer,
@@ -136,12 +138,11 @@ OTHER_KINDS = {
 @pytest.mark.parametrize("kind", OTHER_KINDS)
 def test_other_kinds_go_through_tokenizers(kind):
     theirs = OTHER_KINDS[kind]()
-    model = tiny(vocab_size=400)
-    model.tokenizer = ours(theirs)
-    assert_agree(model.tokenizer, theirs, random_texts(100))
-    assert not {0, 1, 2, 3} & set(model.tokenizer.encode_plain("a <|eot|> b"))
+    tokenizer = ours(theirs)
+    assert_agree(tokenizer, theirs, random_texts(100))
+    assert not {0, 1, 2, 3} & set(tokenizer.encode_plain("a <|eot|> b"))
     prompt, new = theirs.encode("Once upon").ids, theirs.encode(" a time, said the owl. 안녕하세요 🦊").ids
-    script(model, [*new, 0])
+    model = scripted(tokenizer, [*new, 0], after=len(prompt))
     assert theirs.decode(prompt) + "".join(model.stream("Once upon")) == theirs.decode(prompt + new)
 
 
@@ -164,10 +165,11 @@ def test_truncation_padding_and_end_marker_stay_out_of_a_prompt():
     theirs.enable_truncation(3)
     theirs.enable_padding(length=50)
     model = tiny()
-    model.tokenizer, windows = ours(theirs), script(model, [0])
-    model.complete("the owl")
+    model.tokenizer = ours(theirs)
+    with Reads(model) as reads:
+        model.complete("the owl", 1)
     assert model.tokenizer.encode("the owl") == whole
-    assert windows == [whole[:-1]]
+    assert reads == [[whole[:-1]]]
 
 
 def test_only_other_kinds_need_the_package(monkeypatch):
@@ -196,9 +198,38 @@ def test_a_damaged_file_works_or_is_refused_clearly(seed, monkeypatch):
             assert "cannot read tokenizer.json" in str(error)
             outcomes.add("refused")
         else:
-            assert isinstance(tokenizer.decode(tokenizer.encode(TEXT)), str)
+            try:
+                assert isinstance(tokenizer.decode(tokenizer.encode(TEXT)), str)
+            except ValueError as error:
+                assert "is not in the vocabulary" in str(error)
             outcomes.add("works")
     assert outcomes == {"refused", "works"}
+
+
+@pytest.mark.parametrize("added", ["§", "é", "ë"])
+def test_an_added_token_that_spells_a_byte(added):
+    theirs = train_bpe()
+    theirs.add_tokens([added])
+    tokenizer, text = ours(theirs), "ça § é ë 门 뷁 §§"
+    ids = tokenizer.encode(text)
+    assert ids == theirs.encode(text).ids and tokenizer.decode(ids) == text
+    assert "".join(scripted(tokenizer, [*ids, 0]).stream("a")) == text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: train_bpe(full_alphabet=False),
+        lambda: trained(models.BPE(), trainers.BpeTrainer, pre_tokenizers.Metaspace()),
+    ],
+)
+def test_a_character_that_would_be_skipped_is_named(make):
+    model = tiny()
+    model.tokenizer = ours(make())
+    assert model.tokenizer.encode(TEXT) == make().encode(TEXT).ids
+    for call in (model.complete, model.score, model.tokenizer.encode, lambda text: model.chat([user(text)])):
+        with pytest.raises(ValueError, match=r"'ë' \(U\+00EB\) is not in the vocabulary"):
+            call("a noë")
 
 
 def test_bad_ids(tokenizer):

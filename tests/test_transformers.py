@@ -2,7 +2,20 @@
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, IDS, ROOT, TEXT, assert_same_logits, python, tiny
+from helpers import (
+    ARCHITECTURES,
+    IDS,
+    ROOT,
+    TEXT,
+    assert_same_logits,
+    auto_tokenizer,
+    contents,
+    from_transformers,
+    python,
+    tiny,
+    train_bpe,
+)
+from tokenizers import processors
 
 from export.cli import main
 from modeling_tinyllm import TinyLM, Tokenizer
@@ -10,14 +23,6 @@ from modeling_tinyllm import TinyLM, Tokenizer
 transformers = pytest.importorskip("transformers")
 MESSAGES = [{"role": "user", "content": " Hi\n"}, {"role": "assistant", "content": "Hello"}]
 MESSAGES += [{"role": "user", "content": "Tell me a story about Tom."}]
-
-
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-
-
-def load_tokenizer(folder):
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +35,7 @@ def exported(tmp_path_factory):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logits_training_saving_and_reloading(export, tmp_path, architecture):
     ours = export(tiny(**ARCHITECTURES[architecture]).state_dict(), "--transformers")
-    theirs = load(export.out)
+    theirs = from_transformers(export.out)
     torch.testing.assert_close(theirs(IDS).logits, ours(IDS), atol=1e-4, rtol=0)
     losses = theirs.train()(IDS, labels=IDS).loss, ours.loss(ours(IDS)[:, :-1], IDS[:, 1:])
     torch.testing.assert_close(*losses)
@@ -38,15 +43,15 @@ def test_logits_training_saving_and_reloading(export, tmp_path, architecture):
         loss.backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
     theirs.save_pretrained(tmp_path / "again")
-    torch.testing.assert_close(load(tmp_path / "again")(IDS).logits, ours(IDS), atol=1e-4, rtol=0)
+    torch.testing.assert_close(from_transformers(tmp_path / "again")(IDS).logits, ours(IDS), atol=1e-4, rtol=0)
     assert_same_logits(TinyLM.from_pretrained(tmp_path / "again"), ours, 1e-4)
 
 
 def test_left_padded_batch_with_a_cache_and_past_the_window(export, model, tmp_path):
     model.tokenizer.save(tmp_path / "tokenizer.json")
     export(model.state_dict(), "--transformers")
-    batch = load_tokenizer(export.out)(["Once upon a", "the"], padding=True, return_tensors="pt")
-    theirs, widths = load(export.out), []
+    batch = auto_tokenizer(export.out)(["Once upon a", "the"], padding=True, return_tensors="pt")
+    theirs, widths = from_transformers(export.out), []
     theirs.tok.register_forward_pre_hook(lambda module, args: widths.append(args[0].size(1)))
     result = theirs.generate(**batch, max_new_tokens=25, eos_token_id=None)
     assert result.equal(model.generate(batch.input_ids, 25, temperature=0, attention_mask=batch.attention_mask))
@@ -54,7 +59,10 @@ def test_left_padded_batch_with_a_cache_and_past_the_window(export, model, tmp_p
 
 
 def test_beams_keep_their_caches_apart(exported):
-    model, batch = load(exported), load_tokenizer(exported)(["Once upon", "Tom"], padding=True, return_tensors="pt")
+    model, batch = (
+        from_transformers(exported),
+        auto_tokenizer(exported)(["Once upon", "Tom"], padding=True, return_tensors="pt"),
+    )
     cached, plain = (model.generate(**batch, max_new_tokens=12, num_beams=3, use_cache=use) for use in (True, False))
     assert cached.equal(plain)
 
@@ -74,13 +82,13 @@ def test_pipeline(exported, demo):
 @pytest.mark.parametrize(("role", "content", "message"), [("system", "a", "system"), ("user", "a<|eot|>", "control")])
 def test_the_chat_template_refuses_what_it_cannot_say(exported, role, content, message):
     with pytest.raises(Exception, match=message):
-        load_tokenizer(exported).apply_chat_template([{"role": role, "content": content}])
+        auto_tokenizer(exported).apply_chat_template([{"role": role, "content": content}])
 
 
 def test_a_character_model_with_a_padded_vocabulary(export, tmp_path):
     Tokenizer.from_text(TEXT).save(tmp_path / "tokenizer.json")
-    ours, tokenizer = export(tiny(vocab_size=128).state_dict(), "--transformers"), load_tokenizer(export.out)
-    ids = load(export.out).generate(**tokenizer("고객: ", return_tensors="pt"), max_new_tokens=20)
+    ours, tokenizer = export(tiny(vocab_size=128).state_dict(), "--transformers"), auto_tokenizer(export.out)
+    ids = from_transformers(export.out).generate(**tokenizer("고객: ", return_tensors="pt"), max_new_tokens=20)
     assert tokenizer.decode(ids[0]) == "고객: " + ours.complete("고객: ", 20, temperature=0, slide=1)
 
 
@@ -88,3 +96,57 @@ def test_the_folder_still_works_without_transformers(exported, demo):
     code = "import sys; sys.modules['transformers'] = None; from modeling_tinyllm import *\n"
     code += "print(TinyLM.from_pretrained('.').complete('Once', 9, seed=1))"
     assert python("-c", code, cwd=exported).stdout == demo.complete("Once", 9, seed=1) + "\n"
+
+
+def test_a_prompt_gets_no_dropout_and_no_end_marker(export, model, tmp_path):
+    theirs = train_bpe()
+    theirs.model.dropout = 0.5
+    marks = [("<|user|>", 1), ("<|eot|>", 3)]
+    theirs.post_processor = processors.TemplateProcessing("<|user|> $A <|eot|>", special_tokens=marks)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    ours, tokenizer = export(model.state_dict(), "--transformers"), auto_tokenizer(export.out)
+    assert tokenizer(TEXT).input_ids == ours.tokenizer.encode_prompt(TEXT)
+    pipeline = transformers.pipeline("text-generation", str(export.out), trust_remote_code=True, device="cpu")
+    written = pipeline("the owl", max_new_tokens=5, do_sample=False, return_tensors=True)[0]["generated_token_ids"]
+    prompt = torch.tensor([ours.tokenizer.encode_prompt("the owl")])
+    assert written == ours.generate(prompt, 5, temperature=0)[0].tolist()
+
+
+@pytest.mark.parametrize("how", ["export", "save_pretrained"])
+@pytest.mark.parametrize("resaved", [False, True])
+def test_saving_another_model_keeps_the_adapter_working(export, model, tmp_path, how, resaved):
+    model.tokenizer.save(tmp_path / "tokenizer.json")
+    export(model.state_dict(), "--transformers")
+    if resaved:  # transformers writes the tokenizer's settings out
+        from_transformers(export.out).save_pretrained(export.out)
+        auto_tokenizer(export.out).save_pretrained(export.out)
+    other = tiny(1, block_size=32, n_head=2)
+    other.tokenizer = Tokenizer(train_bpe(290, ["<pad>", "</s>"]).to_str().encode())
+    if how == "export":
+        other.tokenizer.save(tmp_path / "tokenizer.json")
+        export(other.state_dict(), "--force")
+    else:
+        other.save_pretrained(export.out)
+    theirs, tokenizer = from_transformers(export.out), auto_tokenizer(export.out)
+    torch.testing.assert_close(theirs(IDS).logits, other(IDS), atol=1e-4, rtol=0)
+    assert (tokenizer.eos_token, tokenizer.model_max_length, len(tokenizer)) == ("</s>", 32, 290)
+    assert not tokenizer.chat_template and theirs.generation_config.eos_token_id == [1]
+    assert theirs.generation_config.suppress_tokens == list(range(290, 300))
+
+
+def test_a_folder_exported_onto_itself_gains_the_adapter(export, model, folder):
+    model.half().save_pretrained(folder)
+    before, export.out = contents(folder), folder
+    export(folder, "--transformers")
+    assert all(contents(folder)[name] == before[name] for name in ("model.safetensors", "tokenizer.json"))
+    torch.testing.assert_close(from_transformers(folder).float()(IDS).logits, model.float()(IDS), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_is_never_left_with_another_releases_model_file(export, model):
+    export(model.state_dict(), "--transformers")
+    (export.out / "modeling_tinyllm.py").write_text("# another release")
+    with pytest.raises(ValueError, match="transformers_tinyllm.py is another release's.*onto itself"):
+        tiny(1).save_pretrained(export.out)
+    export(export.out)
+    tiny(1).save_pretrained(export.out)
+    torch.testing.assert_close(from_transformers(export.out)(IDS).logits, tiny(1)(IDS), atol=1e-4, rtol=0)

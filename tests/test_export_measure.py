@@ -1,6 +1,7 @@
-"""Measuring the head count."""
+"""Measuring the head count and the activation."""
 
 import pytest
+import torch
 from helpers import ROOT, download, tiny
 
 
@@ -14,13 +15,11 @@ def sample(demo, tmp_path):
 
 def test_the_demo_models_count_is_found(export, demo, sample):
     assert export(dict(demo.state_dict()), *sample).config == demo.config
-    assert "6, from a measurement" in export.said and "\n  192 " in export.said
+    assert "6, from a measurement" in export.said and "  192 " in export.said
 
 
 def test_a_stated_count_that_loses_is_refused(export, demo, sample):
-    assert "4 heads (from the command line) clearly lose to 6" in export.refusal(
-        dict(demo.state_dict()), *sample, "--n-head", 4
-    )
+    assert "n_head 4 (from you) clearly loses to 6" in export.refusal(dict(demo.state_dict()), *sample, "--n-head", 4)
     assert export(dict(demo.state_dict()), "--n-head", 4).config.n_head == 4
 
 
@@ -30,6 +29,17 @@ def test_random_weights_have_no_winner(export, sample, seed):
     assert "no clear winner" in export.refusal(state, *sample)
     assert export(state, *sample, "--n-head", 2).config.n_head == 2
     assert "no clear winner" in export.said
+
+
+def test_an_assumed_activation_gives_way_and_a_stated_one_is_refused(export, demo, sample):
+    names = {"tok.": "tok_emb.", "pos.": "pos_emb.", "blocks.norm.": "ln.", "layers.": "", "self_attn": "attn"}
+    names |= {"norm": "ln", "linear1": "ff.0", "linear2": "ff.2"}
+    state = dict(demo.state_dict()) | {"blocks.norm.bias": torch.zeros(192)}
+    for ours, theirs in names.items():
+        state = {name.replace(ours, theirs): tensor for name, tensor in state.items()}
+    assert export(state, "--n-head", 6).config.activation == "relu"
+    assert export(state, *sample, "--force").config.activation == "gelu"
+    assert "relu (from you) clearly loses to gelu" in export.refusal(state, *sample, "--force", "--activation", "relu")
 
 
 def test_too_little_text(export, demo, sample):

@@ -1,0 +1,29 @@
+"""The files that let other libraries run a folder. A folder that has an add-on keeps it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modeling_tinyllm import read_json
+
+from .options import Options
+
+ADAPTER = "transformers_tinyllm"
+
+
+def wanted_add_ons(out: Path, options: Options) -> list[str]:
+    return [name for name in ("transformers",) if getattr(options, name) or (out / f"{name}_tinyllm.py").exists()]
+
+
+def update_json(path: Path, **changes: Any) -> None:
+    content = read_json(path) if path.exists() else {}
+    path.write_text(json.dumps(content | changes, indent=2) + "\n", "utf-8")
+
+
+def add_transformers(stage: Path) -> None:
+    """These say nothing about the model, so no later save can outdate them: the adapter reads the model's files."""
+    adapter = (Path(__file__).parent / f"{ADAPTER}.py").read_text("utf-8")
+    (stage / f"{ADAPTER}.py").write_text(adapter.replace("from modeling_tinyllm", "from .modeling_tinyllm"), "utf-8")
+    classes = {"AutoConfig": f"{ADAPTER}.TinyLMConfig", "AutoModelForCausalLM": f"{ADAPTER}.TinyLMForCausalLM"}
+    update_json(stage / "config.json", architectures=["TinyLMForCausalLM"], auto_map=classes)
+    update_json(stage / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, f"{ADAPTER}.TinyLMTokenizer"]})

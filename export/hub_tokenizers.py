@@ -1,0 +1,72 @@
+"""A folder's tokenizer as AutoTokenizer reads it. transformers is needed only where tokenizer.json does not say all."""
+
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+from modeling_tinyllm import Tokenizer, read_json
+
+NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+def optional(package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise ValueError(f"{purpose} needs one more package: pip install {package.partition('.')[0]}") from None
+
+
+def from_folder(folder: Path) -> Tokenizer | None:
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).exists():
+            settings |= read_json(folder / name)
+    if (folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+        if says_it_all(tokenizer, settings):
+            return with_settings(tokenizer.source, settings)
+    elif not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+        return None
+
+    transformers = optional("transformers", f"the tokenizer in {folder}")
+    try:
+        if "tokenizer_class" in settings or (folder / "tokenizer.json").exists():
+            return from_transformers(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        lacking = "<|endoftext|>" not in read_json(folder / "vocab.json")  # GPT2Tokenizer would add it
+        unset = {name: None for name in NAMED_TOKENS[:3] if lacking and name not in settings}
+        return from_transformers(transformers.GPT2Tokenizer.from_pretrained(folder, **unset))
+    except Exception as error:  # its parsers raise no narrower class
+        raise ValueError(f"transformers cannot read the tokenizer in {folder}: {error}") from error
+
+
+def content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
+    """Whether tokenizer.json already holds all that its side files would add."""
+    special = [settings.get(name) for name in NAMED_TOKENS] + list(settings.get("additional_special_tokens") or ())
+    added = settings.get("added_tokens_decoder") or {}
+    spec = json.loads(tokenizer.source)
+    adds_a_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
+    return (
+        all(tokenizer.vocab.get(content(token)) in tokenizer.special_ids for token in special if token)
+        and all(content(token) in tokenizer.vocab for token in added.values())
+        and (adds_a_space is None or settings.get("add_prefix_space") in (None, adds_a_space))
+        and settings.get("add_bos_token") in (None, bool(tokenizer.encode_prompt("")))
+    )
+
+
+def from_transformers(theirs: Any) -> Tokenizer:
+    named = {name: str(token) for name in NAMED_TOKENS if (token := getattr(theirs, name, None))}
+    return with_settings(theirs.backend_tokenizer.to_str().encode(), named)
+
+
+def with_settings(source: bytes, settings: dict[str, Any]) -> Tokenizer:
+    """The tokenizer, with a tokenizer_config.json if it has an end token that its own file does not show."""
+    bare = Tokenizer(source)
+    end = content(settings.get("eos_token"))
+    if end not in bare.vocab or bare.vocab[end] == bare.eos_token_id:
+        return bare
+    return Tokenizer(source, {"tokenizer_config.json": json.dumps({"eos_token": end}).encode()})

@@ -1,0 +1,41 @@
+"""The user's choices. Each is a keyword of `export` and a flag of the command."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from modeling_tinyllm import ACTIVATIONS
+
+from .licenses import check_license
+
+AnyPath = str | os.PathLike[str]
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Options:
+    tokenizer: Any = None
+    chars: AnyPath | None = None
+    no_tokenizer: bool = False
+    allow_padding: bool = False
+    eos_token: str | None = None
+    n_head: int | None = None
+    activation: str | None = None
+    sample_text: AnyPath | None = None
+    weights: str | None = None
+    dtype: str = "float32"
+    license: str | None = None
+    transformers: bool = False
+    trust_checkpoint: bool = False
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        if self.activation not in (None, *ACTIVATIONS):
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}")
+        if (self.tokenizer is not None) + (self.chars is not None) + self.no_tokenizer > 1:
+            raise ValueError("pass only one of tokenizer=, chars= and no_tokenizer=True")
+        if self.license is not None:
+            check_license(self.license)

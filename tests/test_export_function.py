@@ -1,0 +1,52 @@
+"""`export` as a function."""
+
+import ast
+
+import pytest
+import torch
+from helpers import ROOT, assert_same_logits
+from reference import Twin, scramble
+
+import modeling_tinyllm
+from export import export as export_function
+from modeling_tinyllm import TinyLM
+
+
+def test_it_returns_what_the_command_prints_and_prints_nothing(export, tokenizer, tmp_path, capsys):
+    twin = scramble(Twin())
+    torch.save(twin.state_dict(), tmp_path / "run.pt")
+    tokenizer.save(tmp_path / "tokenizer.json")
+    report = export_function(str(tmp_path / "run.pt"), export.out, n_head=4, dtype=torch.float32)
+    assert capsys.readouterr() == ("", "")
+    assert (report.folder, report.config.n_head, report.proved) == (export.out, 4, False)
+    assert_same_logits(TinyLM.from_pretrained(export.out), twin)
+    (export.out / "README.md").unlink()
+    export(tmp_path / "run.pt", "--n-head", 4, "--force")
+    assert export.said == f"{report}\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, ValueError, "pass n_head=N, or sample_text=FILE"),
+        ({"heads": 4}, TypeError, "no option 'heads'; it has .*n_head"),
+        ({"dtype": "int8"}, ValueError, "dtype must be one of"),
+        ({"chars": "a.txt", "no_tokenizer": True}, ValueError, "only one of"),
+    ],
+)
+def test_it_raises_in_its_own_keywords(tmp_path, options, error, message):
+    torch.save(Twin().state_dict(), tmp_path / "run.pt")
+    with pytest.raises(error, match=message):
+        export_function(tmp_path / "run.pt", tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def imported_names(pattern):
+    nodes = [node for path in ROOT.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes()))]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "modeling_tinyllm"]
+    return {name.name for node in imports for name in node.names} - {*modeling_tinyllm.__all__, "__version__"}
+
+
+def test_only_the_declared_names_of_the_model_file_are_used():
+    assert imported_names("export/**/*.py") == {name for names in modeling_tinyllm.SHARED.values() for name in names}
+    assert not imported_names("examples/*.py")
