@@ -53,7 +53,7 @@ __version__ = "0.1.0"
 __all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
 # All that export and the add-ons may use besides. These names can change between releases.
 SHARED = {
-    "the network": ("ACTIVATIONS", "Block", "Network", "attention"),
+    "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
     "settings": ("assemble", "check_fit", "describe", "find_settings", "settle"),
     "files": ("read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
     "commands": ("run_command",),
@@ -68,13 +68,14 @@ Files = dict[str, bytes]
 # ==== 1. Configuration ====
 
 SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
+FORMAT_2_KEYS = ("norm", "norm_first", "norm_eps", "gated_mlp", "positions", "rope_theta")
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
 
 
-ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh}
+ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh, "silu": F.silu}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +93,12 @@ class Config:
     tie_word_embeddings: bool = True
     head_bias: bool = False
     eos_token_id: int | list[int] | None = None
+    norm: str = "layernorm"  # in the blocks
+    norm_first: bool = True
+    norm_eps: float | None = None  # None: each kind of norm has its own
+    gated_mlp: bool = False
+    positions: str = "learned"
+    rope_theta: float = 10000.0
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -100,8 +107,14 @@ class Config:
         if self.d_model % self.n_head:
             raise ValueError(f"n_head must divide d_model, and {self.n_head} does not divide {self.d_model}")
         check_choice("activation", self.activation, ACTIVATIONS)
-        check_choice("final_norm", self.final_norm, ("rmsnorm", "layernorm"))
-        for name in ("tie_word_embeddings", "head_bias"):
+        check_choice("norm", self.norm, ("layernorm", "rmsnorm"))
+        check_choice("final_norm", self.final_norm, ("rmsnorm", "layernorm", "none"))
+        check_choice("positions", self.positions, ("learned", "rope"))
+        if self.positions == "rope" and self.d_model // self.n_head % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.d_model // self.n_head}")
+        check_number("rope_theta", self.rope_theta, 1)
+        check_number("norm_eps", self.norm_eps or 0, 0, 1)
+        for name in ("tie_word_embeddings", "head_bias", "norm_first", "gated_mlp"):
             check_choice(name, getattr(self, name), (True, False))
         for token in as_list(self.eos_token_id):
             check_integer("eos_token_id", token, 0, self.vocab_size - 1)
@@ -109,7 +122,9 @@ class Config:
     @property
     def format_version(self) -> int:
         """The oldest format that can say this."""
-        return 2 if isinstance(self.eos_token_id, list | tuple) else 1
+        if self.activation == "silu" or self.final_norm == "none" or isinstance(self.eos_token_id, list | tuple):
+            return 2
+        return 2 if any(getattr(self, name) != getattr(Config, name) for name in FORMAT_2_KEYS) else 1
 
 
 # ==== 2. Network: torch's own layers, for training ====
@@ -136,10 +151,9 @@ class Network(nn.Module):
         self.block_size = block_size
 
         self.tok = nn.Embedding(vocab_size, d_model)
-        self.pos = nn.Embedding(block_size, d_model)
+        self.pos: Any = nn.Embedding(block_size, d_model) if config.positions == "learned" else None
         self.drop = nn.Dropout(dropout)
-        epsilon = torch.finfo(torch.float32).eps  # as in training, whatever the model is cast to
-        norm = nn.RMSNorm(d_model, epsilon) if config.final_norm == "rmsnorm" else nn.LayerNorm(d_model)
+        norm = None if config.final_norm == "none" else new_norm(config.final_norm, config)
         self.blocks = nn.TransformerEncoder(Layer(config, dropout), n_layer, norm, enable_nested_tensor=False)
         self.head = nn.Linear(d_model, vocab_size, bias=config.head_bias)
         if config.tie_word_embeddings:
@@ -165,7 +179,9 @@ class Network(nn.Module):
         except IndexError:
             check_id_range(ids, self.vocab_size)
             raise
-        x = self.drop(x + self.pos(torch.arange(T, device=ids.device)))
+        if self.pos is not None:
+            x = x + self.pos(torch.arange(T, device=ids.device))
+        x = self.drop(x)
         return self.head(self.blocks(x, mask=causal_mask(T, x), is_causal=True))
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -180,14 +196,22 @@ class Layer(nn.TransformerEncoderLayer):
 
     def __init__(self, config: Config, dropout: float) -> None:
         sizes = (config.d_model, config.n_head, config.d_ff)
-        super().__init__(*sizes, dropout, ACTIVATIONS[config.activation], batch_first=True, norm_first=True)
+        super().__init__(*sizes, dropout, ACTIVATIONS[config.activation], batch_first=True)
+        self.norm_first = config.norm_first
+        self.norm1 = new_norm(config.norm, config)
+        self.norm2 = new_norm(config.norm, config)
         self.self_attn.__class__ = Attention
+        if config.positions == "rope":
+            self.self_attn.rope_theta = config.rope_theta  # type: ignore[assignment]
+        if config.gated_mlp:
+            self.linear1 = nn.Linear(config.d_model, 2 * config.d_ff)
+            self.activation = Gated(self.activation)
 
     @property
     def activation_relu_or_gelu(self) -> int:
         """Unless this is 0, torch evaluates in one fused call, which skips wrapped parts and ignores autocast."""
         parts = (self.self_attn, self.self_attn.out_proj, self.linear1, self.linear2, self.norm1, self.norm2)
-        if not all(is_plain(part) for part in parts):
+        if not all(is_plain(part) for part in parts) or self.self_attn.rope_theta:
             return 0
         if not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu"):
             return 0
@@ -201,15 +225,47 @@ class Layer(nn.TransformerEncoderLayer):
 class Attention(nn.MultiheadAttention):
     """Torch's attention where that is right. It never calls `out_proj`, so it would skip an adapter there."""
 
+    rope_theta: float | None = None
+
     def forward(self, query: Tensor, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        if is_plain(self.out_proj) and not query.is_mps:
+        if is_plain(self.out_proj) and not self.rope_theta and not query.is_mps:
             return super().forward(query, *args, **options)
         if not options.get("is_causal") or options.get("key_padding_mask") is not None:
             raise ValueError("this attention takes only the causal mask: call the model, and pad on the right")
         qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.num_heads, -1))
+        if self.rope_theta:
+            positions = torch.arange(query.size(1), device=query.device)
+            qkv = rotation(positions, self.head_dim, self.rope_theta)(qkv)
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
         mixed = attention(queries, keys, values, dropout=self.dropout if self.training else 0.0)
         return self.out_proj(mixed.flatten(2)), None
+
+
+@dataclasses.dataclass(frozen=True)
+class Gated:
+    """The activation of a gated MLP, whose first half scales its second."""
+
+    activation: Function
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return self.activation(gate) * up
+
+
+def new_norm(kind: str, config: Config) -> Any:
+    usual = 1e-5 if kind == "layernorm" else torch.finfo(torch.float32).eps  # whatever the model is cast to
+    epsilon = usual if config.norm_eps is None else config.norm_eps
+    return nn.LayerNorm(config.d_model, epsilon) if kind == "layernorm" else nn.RMSNorm(config.d_model, epsilon)
+
+
+def rotation(positions: Tensor, head_size: int, theta: float) -> Function:
+    """Rotary positions, for (B, T, 3, head, head size). A channel pairs with the one half a head further on."""
+    speeds = 1 / theta ** (torch.arange(0, head_size, 2, device=positions.device).float() / head_size)
+    turns = torch.arange(3, device=positions.device).view(3, 1, 1) < 2  # queries and keys do, values do not
+    angles = positions[..., None, None, None] * torch.cat([-speeds, speeds]) * turns
+    cos = angles.cos()
+    sin = angles.sin()
+    return lambda qkv: (qkv * cos + qkv.roll(head_size // 2, -1) * sin).to(qkv.dtype)
 
 
 def causal_mask(T: int, like: Tensor) -> Tensor:
@@ -218,7 +274,9 @@ def causal_mask(T: int, like: Tensor) -> Tensor:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
     """Three of (B, head, T, head size) to one (B, T, head, head size). Without a mask it is causal."""
-    is_causal = mask is None and q.shape[2] > 1
+    is_causal = mask is None
+    if q.shape[2] == 1:  # the newest token sees all
+        is_causal = False
     if q.is_mps:  # some releases are wrong there on views, and with is_causal in half precision
         q, k, v = (part.contiguous() for part in (q, k, v))
         mask = causal_mask(q.size(2), q) if is_causal else mask
@@ -239,14 +297,21 @@ class Block(NamedTuple):
     up: Function
     activation: Function
     down: Function
+    norm_first: bool = True
 
     def run(self, x: Tensor, attend: Function, keep: Tensor | None = None) -> Tensor:
-        mixed = attend(self.qkv(self.norm1(x)))  # (tokens, 3 * d_model) -> (tokens, d_model)
+        mixed = attend(self.qkv(self.norm1(x) if self.norm_first else x))  # (tokens, 3 * d_model) -> (tokens, d_model)
         if keep is not None:
             x = x[keep]
             mixed = mixed[keep]
         x = x + self.out(mixed)
-        return x + self.down(self.activation(self.up(self.norm2(x))))
+        if self.norm_first:
+            return x + self.mlp(self.norm2(x))
+        x = self.norm1(x)
+        return self.norm2(x + self.mlp(x))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.down(self.activation(self.up(x)))
 
 
 class Weights(NamedTuple):
@@ -255,7 +320,7 @@ class Weights(NamedTuple):
     config: Config
     dtype: torch.dtype  # of the activations
     tok: Tensor
-    pos: Tensor
+    pos: Tensor | None
     blocks: list[Block]
     norm: Function
     head: Function
@@ -270,7 +335,13 @@ def decode(
     The new keys and values are written into it.
     """
     B, T = ids.shape
-    x = (F.embedding(ids, weights.tok) + F.embedding(positions, weights.pos)).to(weights.dtype).view(B * T, -1)
+    config = weights.config
+    x = F.embedding(ids, weights.tok)
+    if weights.pos is None:
+        rotate = rotation(positions, config.d_model // config.n_head, config.rope_theta)
+    else:
+        x = x + F.embedding(positions, weights.pos)
+    x = x.to(weights.dtype).view(B * T, -1)
     mask = None
     if cache is not None:
         slots = (torch.arange(B, device=ids.device)[:, None], positions)
@@ -280,7 +351,9 @@ def decode(
             mask = x.new_zeros(future.shape).masked_fill_(future, -math.inf)
 
     def attend(layer: int, qkv: Tensor) -> Tensor:
-        qkv = qkv.view(B, T, 3, weights.config.n_head, -1)
+        qkv = qkv.view(B, T, 3, config.n_head, -1)
+        if weights.pos is None:
+            qkv = rotate(qkv)
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
         if cache is not None:
             stores[layer].index_put_(slots, qkv.narrow(2, 1, 2))
@@ -591,7 +664,7 @@ class TinyLM(Network):
             raise ValueError(f"{changed[0]} has been changed in a way that config.json cannot say: use torch.save")
         state = bare_state(self.state_dict())
         widest = functools.reduce(torch.promote_types, {tensor.dtype for tensor in state.values()})
-        plain = assemble(TinyLM, state, describe(state, {"it": vars(self.config)}), self.tok.weight.device, widest)
+        plain = assemble(TinyLM, state, describe(state, {"TinyLM": vars(self.config)}), self.tok.weight.device, widest)
         plain._tokenizer = self._tokenizer
         if is_customised(self):
             check_same_logits(self, plain)
@@ -745,19 +818,20 @@ class TinyLM(Network):
         bytes, which survives copying into another dict."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         changed = changes(self)
-        unusual = {"changed": changed[0]} if changed else hidden_switches(self.config)
+        record = {"changed": changed[0]} if changed else dict(vars(self.config))
         if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["tinyllm"] = vars(self.config) | unusual
-        if unusual:
-            record = list(json.dumps(unusual).encode())
-            destination[prefix + RECORD] = torch.tensor(record, dtype=torch.float32, device=self.tok.weight.device)
+            destination._metadata[prefix[:-1]]["tinyllm"] = record
+        shape = dataclasses.replace(self.config, eos_token_id=None)
+        if changed or shape.activation != "gelu" or shape.format_version > 1:
+            text = json.dumps(record if changed else vars(shape)).encode()
+            destination[prefix + RECORD] = torch.tensor([*text], dtype=torch.float32, device=self.tok.weight.device)
 
     def _load_from_state_dict(self, state: State, prefix: str, *args: Any) -> None:  # type: ignore[override]
         record = read_record(state.pop(prefix + RECORD)) if prefix + RECORD in state else {}
         unexpected_keys = args[3]
-        for name, value in record.items():
-            if vars(self.config).get(name, value) != value:
-                unexpected_keys.append(f"{name}={value}")
+        for name in record.keys() & {"n_head", "activation", *FORMAT_2_KEYS}:
+            if record[name] != getattr(self.config, name):
+                unexpected_keys.append(f"{name}={record[name]}")
         super()._load_from_state_dict(state, prefix, *args)
 
 
@@ -778,7 +852,16 @@ def is_plain(part: nn.Module) -> bool:
 
 def structure(model: Network) -> dict[str, tuple[Any, ...]]:
     """Everything but the weights that decides what the layers compute."""
-    settings = ("eps", "activation", "norm_first", "batch_first", "num_heads", "max_norm", "elementwise_affine")
+    settings: tuple[str, ...] = (
+        "eps",
+        "activation",
+        "norm_first",
+        "batch_first",
+        "num_heads",
+        "max_norm",
+        "elementwise_affine",
+    )
+    settings += ("rope_theta",)
     return {
         WRAPPERS.sub("", name): (type(module), *map(vars(module).get, settings))
         for name, module in model.named_modules(remove_duplicate=False)
@@ -859,6 +942,8 @@ def bind(model: TinyLM, pack: bool = False) -> Weights:
     dtype = torch.promote_types(tok.dtype, torch.float32) if tok.is_cpu else tok.dtype  # half attention is slow there
 
     def norm(module: Any) -> Function:
+        if module is None:
+            return lambda x: x
         shape = module.normalized_shape
         weight = module.weight.to(dtype)
         eps = module.eps
@@ -887,11 +972,13 @@ def bind(model: TinyLM, pack: bool = False) -> Weights:
                 linear(f"{n}.up", layer.linear1.weight, layer.linear1.bias),
                 small_gelu if layer.activation is F.gelu and tok.is_cpu else layer.activation,
                 linear(f"{n}.down", layer.linear2.weight, layer.linear2.bias),
+                layer.norm_first,
             )
             for n, layer in enumerate(model.blocks.layers)
         ]
         head = linear("head", model.head.weight, model.head.bias)
-        return Weights(model.config, dtype, tok, model.pos.weight, blocks, norm(model.blocks.norm), head)
+        pos = None if model.pos is None else model.pos.weight
+        return Weights(model.config, dtype, tok, pos, blocks, norm(model.blocks.norm), head)
 
 
 def small_gelu(x: Tensor) -> Tensor:
@@ -1466,7 +1553,7 @@ SETTING_NAMES = {
     "n_head": "(n|num)_?(attention_)?heads?|heads",
     "activation": r"(\w+_)?(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?",
     "norm_first": "norm_first|pre_?(norm|ln)",
-    "layer_norm_eps": "(layer_?norm|ln)_eps(ilon)?",
+    "layer_norm_eps": "(layer_?norm|rms_?norm|norm|ln)_eps(ilon)?",
 }
 
 
@@ -1502,11 +1589,6 @@ def bare_state(state: State) -> State:
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if not name.endswith(RECORD)}
 
 
-def hidden_switches(config: Config) -> dict[str, Any]:
-    """The settings that no shape shows and that differ from their defaults."""
-    return {name: value for name in ("activation",) if (value := getattr(config, name)) != getattr(Config, name)}
-
-
 def read_record(record: Tensor) -> dict[str, Any]:
     return parse_json(RECORD, bytes(record.float().round().byte().tolist()))
 
@@ -1529,8 +1611,8 @@ def find_settings(checkpoint: Any) -> dict[str, Settings]:
                 sources[f"TinyLM's record {where}.{key}"] = read_record(value)
             elif isinstance(key, str) and not isinstance(value, Tensor):
                 settings[key] = value
-        if settings.get("init_from", "scratch") != "scratch":  # nanoGPT then ignored the shape in its `config`
-            settings.pop("n_head", None)
+        if settings.get("init_from", "scratch") != "scratch":  # nanoGPT and llama2.c then ignored the shape here
+            settings = {key: value for key, value in settings.items() if key not in ("n_head", "n_heads")}
         sources[where or "the checkpoint"] = settings
         for entry in getattr(place, "_metadata", {}).values():
             if "tinyllm" in entry:
@@ -1552,15 +1634,23 @@ def settle(setting: str, sources: Mapping[str, Settings]) -> tuple[Any, str]:
 
 
 def describe(state: State, sources: Mapping[str, Settings]) -> Config:
-    """The config of these weights: sizes from their shapes, and the rest from `sources`."""
-    if any(settings.get("changed") for source, settings in sources.items() if source.startswith("TinyLM")):
+    """The config of these weights: sizes from their shapes, and the rest from `sources`. Other projects give the keys
+    of format 2 other meanings, so those are taken only from a source whose name starts with "TinyLM"."""
+    own = {key: value for name in sources if name.startswith("TinyLM") for key, value in sources[name].items()}
+    if own.get("changed"):
         raise ValueError("this TinyLM's layers were changed before it was saved: rebuild it, and use load_state_dict")
-    for name in ("tok.weight", "pos.weight", "blocks.layers.0.linear1.weight"):
+    is_rotary = own.get("positions") == "rope"
+    for name in ("tok.weight", "blocks.layers.0.linear2.weight", *(() if is_rotary else ["pos.weight"])):
         if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
             raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
-    final_norm = "layernorm" if "blocks.norm.bias" in state else "rmsnorm"
-    for name, value in {"final_norm": final_norm, "norm_first": True, "layer_norm_eps": 1e-5}.items():
-        settle(name, {**sources, "what TinyLM would build": {name: value}})
+    switches = {name: own[name] for name in FORMAT_2_KEYS if name in own}
+    if (norm_first := settle("norm_first", sources)[0]) is not None:
+        switches["norm_first"] = norm_first
+    final_norm = own.get("final_norm", "layernorm" if "blocks.norm.bias" in state else "rmsnorm")
+    settle("final_norm", {**sources, "the tensors": {"final_norm": final_norm}})
+    if own.get("norm", "layernorm") == "layernorm":
+        epsilon = 1e-5 if own.get("norm_eps") is None else own["norm_eps"]
+        settle("layer_norm_eps", {**sources, "what would be built": {"layer_norm_eps": epsilon}})
     n_head, _ = settle("n_head", sources)
     if n_head is None:
         raise ValueError("the checkpoint does not record its head count, nor do shapes show it: pass n_head (--n-head)")
@@ -1576,13 +1666,14 @@ def describe(state: State, sources: Mapping[str, Settings]) -> Config:
         d_model=tok.size(1),
         n_head=n_head,
         n_layer=count_layers(state),
-        d_ff=len(state["blocks.layers.0.linear1.weight"]),
-        block_size=len(state["pos.weight"]),
+        d_ff=state["blocks.layers.0.linear2.weight"].size(1),
+        block_size=own["block_size"] if is_rotary else len(state["pos.weight"]),
         activation="gelu" if activation is None else activation,
         final_norm=final_norm,
         tie_word_embeddings=not is_untied and same(state.get("head.weight", tok), tok),
         head_bias="head.bias" in state,
         eos_token_id=end_setting(ends, len(tok)),
+        **switches,
     )
 
 
@@ -1714,6 +1805,8 @@ def read_config(path: Path) -> Config:
             raise ValueError(f"format_version {version} is newer than this file reads: use the folder's {MODEL_FILE}")
         if missing := [name for name in SIZES if name not in stored]:
             raise ValueError(f"it lacks {', '.join(missing)}; tinyllm-export converts other projects' folders")
+        if version == 1:  # its readers ignored these, so they may hold anything
+            stored = {name: value for name, value in stored.items() if name not in FORMAT_2_KEYS}
         if "format_version" not in stored:  # the original file let this key hold anything
             stored["eos_token_id"] = end_setting(as_list(stored.get("eos_token_id")), stored["vocab_size"])
         return Config(**{name: value for name, value in stored.items() if name in Config.__dataclass_fields__})
@@ -1777,8 +1870,11 @@ def own_source() -> bytes:
 
 
 def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -> None:
-    settings = {name: value for name, value in vars(model.config).items() if value is not None}
-    write_json(folder / CONFIG, {"model_type": "tinyllm", "format_version": model.config.format_version} | settings)
+    stored = {"model_type": "tinyllm", "format_version": model.config.format_version}
+    for name, value in vars(model.config).items():
+        if value is not None and (name not in FORMAT_2_KEYS or model.config.format_version > 1):
+            stored[name] = value
+    write_json(folder / CONFIG, stored)
     for name, contents in {MODEL_FILE: own_source(), **tokenizer_files(model)}.items():
         (folder / name).write_bytes(contents)
     tensors = {}

@@ -9,10 +9,15 @@ from modeling_tinyllm import ACTIVATIONS, TinyLM, settle
 
 from .layouts import Choices
 from .measure import Measurement, measure
-from .rename import Weights
+from .options import SCALES
+from .rename import EXPORT_IT_LIVE, Weights
 from .settings import UNREADABLE, Sources
 
-HOW_TO_STATE = {"n_head": "n_head=N", "activation": f"activation={'|'.join(ACTIVATIONS)}"}
+HOW_TO_STATE = {
+    "n_head": "n_head=N",
+    "activation": f"activation={'|'.join(ACTIVATIONS)}",
+    "attention_scale": "attention_scale=head|width (whose root divides the scores: the head size's, or n_embd's)",
+}
 
 
 class Choice(NamedTuple):
@@ -24,15 +29,20 @@ class Choice(NamedTuple):
 def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
     choices = {}
     for name in HOW_TO_STATE:
-        value, source = settle(name, sources)
-        choices[name] = Choice(value, f"from {source}")
+        value, source = settle(name, {"you": sources["you"]} if name == "attention_scale" else sources)
+        if name != "attention_scale" or name in weights.layout.usual:
+            choices[name] = Choice(value, f"from {source}")
+        elif value not in (None, "head"):
+            raise ValueError(f"the {weights.layout.name} layout has one attention scale. {EXPORT_IT_LIVE}")
+    if choices["n_head"].value == 1 and "attention_scale" in choices:
+        choices["attention_scale"] = Choice("head", "which with one head is the width")
     usual = dict(weights.layout.usual)
     if weights.layout.name == "harness" and "blocks.norm.bias" not in weights.parts:
         usual["activation"] = "gelu"
     if any(UNREADABLE in settings for settings in sources.values()):
         usual.pop("activation", None)  # the checkpoint has one of its own
     for name, value in usual.items():
-        if name in choices and choices[name].value is None:
+        if value and choices[name].value is None:
             choices[name] = Choice(value, f"assumed from the {weights.layout.name} layout", is_assumed=True)
     return choices
 
@@ -40,8 +50,9 @@ def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
 def check_known(choices: dict[str, Choice]) -> None:
     for name, choice in choices.items():
         if choice.value is None:
+            setting = "head count" if name == "n_head" else name.replace("_", " ")
             raise ValueError(
-                f"the checkpoint does not record its {name.replace('n_head', 'head count')} in a form that can be "
+                f"the checkpoint does not record its {setting} in a form that can be "
                 f"read, nor do shapes show it: pass {HOW_TO_STATE[name]}, or sample_text=FILE to measure it"
             )
 
@@ -54,9 +65,11 @@ def measured_choices(
     candidates: dict[str, list[Any]] = {
         "n_head": [count for count in range(1, width + 1) if width % count == 0],
         "activation": [gelu, *(name for name in ACTIVATIONS if not name.startswith("gelu"))],
+        "attention_scale": list(SCALES),
     }
     best = {name: choice.value or candidates[name][0] for name, choice in choices.items()}
     build(best)  # a stated value that is impossible fails here
+    candidates["n_head"] = [count for count in candidates["n_head"] if is_possible(build, best | {"n_head": count})]
     measurements: dict[str, Measurement] = {}
     measured_at: dict[str, Choices] = {}
     for name in [*choices] * 3:
@@ -67,6 +80,14 @@ def measured_choices(
             if choices[name].value is None or measurements[name].loses(best[name]):
                 best[name] = measurements[name].best
     return {name: judge(choice, measurements[name]) for name, choice in choices.items()}, [*measurements.values()]
+
+
+def is_possible(build: Callable[[Choices], TinyLM], choices: Choices) -> bool:
+    try:
+        build(choices)
+    except ValueError:  # such as an odd head size with rotary positions
+        return False
+    return True
 
 
 def judge(choice: Choice, measurement: Measurement) -> Choice:

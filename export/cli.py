@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modeling_tinyllm import ACTIVATIONS, __version__, run_command
 
-from .options import DTYPES, Options
+from .options import DTYPES, SCALES, Options
 from .pipeline import export
 
 KEYWORD = re.compile(rf"(?<![\w(.])({'|'.join(Options.__dataclass_fields__)})=(True|(?=\w))?")
@@ -24,6 +24,7 @@ def argument_parser() -> argparse.ArgumentParser:
     tokenizer("--no-tokenizer", action="store_true", help="write a folder for token ids")
     add("--n-head", type=int, metavar="N", help="the head count, if the checkpoint does not record it")
     add("--activation", choices=ACTIVATIONS, help="the activation, if the checkpoint does not record it")
+    add("--attention-scale", choices=SCALES, help="whose root divides the scores, for the layout of Karpathy's video")
     add("--sample-text", metavar="FILE", help="measure or confirm what the tensors do not show, on this text")
     add("--weights", metavar="NAME", help="which of several sets of weights to take, such as ema")
     add("--dtype", choices=DTYPES, default="float32", help="the precision on disk")
@@ -38,8 +39,12 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def in_flags(message: str) -> str:
-    """A message's `n_head=N` as `--n-head N`, and `force=True` as `--force`."""
-    return KEYWORD.sub(lambda found: "--" + found[1].replace("_", "-") + (" " if found[2] == "" else ""), message)
+    """A message's `n_head=N` as `--n-head N`, and `force=True` as `--force`. Indented lines are code, and stay."""
+
+    def flag(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-") + (" " if found[2] == "" else "")
+
+    return "\n".join(line if line.startswith("  ") else KEYWORD.sub(flag, line) for line in message.split("\n"))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from modeling_tinyllm import TinyLM, assemble, describe, read_text, settle
 
-from .choose import check_known, measured_choices, recorded_choices
-from .layouts import FIXED_SETTINGS, Choices
+from .choose import HOW_TO_STATE, check_known, measured_choices, recorded_choices
+from .layouts import Choices
 from .measure import sample_ids
 from .options import Options
 from .read import Checkpoint
@@ -24,10 +24,10 @@ class Conversion:
 def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
     weights = find_weights(checkpoint.tensor_sets, options.weights)
     layout = weights.layout
-    sources: Sources = {"you": {"n_head": options.n_head, "activation": options.activation}}
-    sources |= checkpoint.settings | {f"the {layout.name} layout": layout.facts}
-    for name, value in FIXED_SETTINGS.items():
-        settle(name, sources | {"TinyLM, which has no other": {name: value}})
+    sources: Sources = {"you": {name: getattr(options, name) for name in HOW_TO_STATE}}
+    sources |= checkpoint.settings | {f"the {layout.name} layout": weights.facts}
+    is_ours = any(source.startswith("TinyLM") for source in sources)
+    sources[f"TinyLM's reading of the {layout.name} settings"] = layout.switches(checkpoint.settings)
     table = weights.parts["tok.weight"][1][0]
     if table.dim() != 2:
         raise ValueError(f"the table of tokens has the shape {tuple(table.shape)}, and must be a matrix")
@@ -46,10 +46,12 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
     attach_tokenizer(model, tokenizer, options.eos_token)
 
     facts["tokenizer"] = about_tokenizer
-    facts |= {name.replace("n_head", "heads"): f"{choice.value}, {choice.grounds}" for name, choice in choices.items()}
-    is_ours = checkpoint.own_tokenizer or any(source.startswith("TinyLM") for source in sources)
+    facts |= {
+        name.replace("n_head", "heads").removeprefix("attention_"): f"{choice.value}, {choice.grounds}"
+        for name, choice in choices.items()
+    }
     if not is_ours:
-        facts["assumed"] = f"from the {layout.name} layout: each tensor's role, the norms' places, the attention scale"
+        facts["assumed"] = f"from the {layout.name} layout: each tensor's role, and all else that is not listed here"
     facts["dropped"] = ", ".join(dropped(checkpoint, weights, model)) or "nothing"
     if checkpoint.replaced_objects:
         facts["not run"] = ", ".join(checkpoint.replaced_objects)

@@ -10,6 +10,7 @@ from .licenses import check_license
 
 AnyPath = str | os.PathLike[str]
 DTYPES = ("float32", "bfloat16", "float16")
+SCALES = ("head", "width")  # attention's scores are divided by the root of the head size, or of the model's width
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Options:
     eos_token: str | None = None
     n_head: int | None = None
     activation: str | None = None
+    attention_scale: str | None = None
     sample_text: AnyPath | None = None
     weights: str | None = None
     dtype: str = "float32"
@@ -35,6 +37,8 @@ class Options:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
         if self.activation not in (None, *ACTIVATIONS):
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}")
+        if self.attention_scale not in (None, *SCALES):
+            raise ValueError(f"attention_scale must be one of {', '.join(SCALES)}, not {self.attention_scale!r}")
         if (self.tokenizer is not None) + (self.chars is not None) + self.no_tokenizer > 1:
             raise ValueError("pass only one of tokenizer=, chars= and no_tokenizer=True")
         if self.license is not None:

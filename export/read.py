@@ -11,13 +11,14 @@ from torch import Tensor
 
 from modeling_tinyllm import TinyLM, Tokenizer, find_settings, read_json, read_weights
 
+from .llama2c import read_llama2c
 from .plain import plain, tensor_sets
 from .settings import Sources, read_settings
 from .standins import open_inertly
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
-MODEL_TYPES = ("gpt2",)
+MODEL_TYPES = ("gpt2", "llama")
 MERGE_FIRST = "Where you trained it, merge it into its base model (peft's merge_and_unload) and export the result"
 
 
@@ -54,7 +55,7 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
     if model_type == "tinyllm" and files == [folder / WEIGHT_FILES[0]]:
         model = TinyLM.from_pretrained(folder)
         state = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        sources = {"config.json": vars(model.config)}
+        sources = {"TinyLM's config.json": vars(model.config)}
         return Checkpoint(files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer)
     if model_type not in (None, "tinyllm", *MODEL_TYPES):
         raise ValueError(f"{folder} holds a {model_type!r} model; only {', '.join(MODEL_TYPES)} and our own convert")
@@ -90,6 +91,9 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
         with safetensors.safe_open(path, "pt") as file:  # save_model lists here the tied names that it left out
             state |= {name: state[kept] for name, kept in (file.metadata() or {}).items() if kept in state}
         return Checkpoint([path], {"": state}, read_settings(state))
+
+    if path.suffix == ".bin" and path.is_file() and (found := read_llama2c(path)):
+        return Checkpoint([path], {"": found.tensors}, {"model_args": found.settings})
 
     pickled, replaced = open_inertly(path, trust)
     content = plain(pickled)

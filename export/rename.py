@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from .read import MERGE_FIRST
 State = dict[str, Tensor]
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_forward_module|_checkpoint_wrapped_module|transformer)\.")
 MASKS = re.compile(r"(attn\.bias|mask|tril)$")
-BOOKKEEPING = re.compile(r"(masked_bias|n_averaged|_extra_state)$")
+BOOKKEEPING = re.compile(r"(masked_bias|n_averaged|_extra_state|rotary_emb\.inv_freq)$")
+EXPORT_IT_LIVE = """Export the model itself instead, which needs no layout. Where it is trained or loaded, add:
+  from tinyllm_export import export
+  export(model, "my-model", tokenizer=chars)  # or whichever tokenizer you used"""
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,25 @@ class Weights:
 
     def state(self, choices: Choices) -> State:
         state = {name: rule.transform(parts, choices) for name, (rule, parts) in self.parts.items()}
-        if self.layout.optional_biases and not any(name.endswith("bias") for name in state):
-            blocks = {name: tensor for name, tensor in state.items() if name.startswith("blocks.")}
-            state |= {name.removesuffix("weight") + "bias": t.new_zeros(t.shape[:1]) for name, t in blocks.items()}
+        if self.layout.optional_biases:
+            has_layer_norms = self.layout.facts.get("final_norm") == "layernorm"
+            kinds = {without_number(name) for name in state}
+            for name, weight in list(state.items()):
+                bias = name.removesuffix("weight") + "bias"
+                needs_one = re.fullmatch(r"blocks\..*weight", name) and (weight.dim() == 2 or has_layer_norms)
+                if needs_one and without_number(bias) not in kinds:
+                    state[bias] = weight.new_zeros(weight.shape[:1])
         return state
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the names prove. Where each head is a layer of its own, that includes their count."""
+        rule, parts = self.parts.get("blocks.layers.0.self_attn.in_proj_weight", (Rule(""), []))
+        return self.layout.facts | ({"n_head": len(parts) // 3} if "*" in rule.theirs[0] else {})
+
+
+def without_number(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
 
 
 def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
@@ -92,14 +111,22 @@ def match_layout(tensors: State) -> tuple[Layout, dict[str, tuple[Rule, list[Ten
         unused = dict(tensors)
         parts = {}
         for ours, start, rule in places(layout, tensors):
-            for end in ("weight", "bias"):
-                names = [start + theirs + end for theirs in rule.theirs]
+            for end, their_end in zip(("weight", "bias"), rule.ends, strict=True):
+                names = [name for theirs in rule.theirs for name in expand(start + theirs + their_end, tensors)]
                 if all(name in unused for name in names):
                     parts[ours + end] = (rule, [unused.pop(name) for name in names])
         if not unused:
             return layout, parts
         leftovers.append(list(unused))
     raise unknown_layout(min(leftovers, key=len))
+
+
+def expand(pattern: str, tensors: State) -> list[str]:
+    """The name, or for one with a * the name of each head that there is."""
+    names = [pattern.replace("*", "0")]
+    while "*" in pattern and (name := pattern.replace("*", str(len(names)))) in tensors:
+        names.append(name)
+    return names
 
 
 def places(layout: Layout, tensors: State) -> list[tuple[str, str, Rule]]:
@@ -116,4 +143,4 @@ def unknown_layout(names: list[str]) -> ValueError:
         return ValueError(f"the checkpoint holds a LoRA adapter. {MERGE_FIRST}")
     shown = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
     known = ", ".join(layout.name for layout in LAYOUTS)
-    return ValueError(f"the layout is not one of {known}. These tensors did not match: {shown}")
+    return ValueError(f"the layout is not one of {known}. These tensors did not match: {shown}\n{EXPORT_IT_LIVE}")

@@ -28,7 +28,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
-from modeling_tinyllm import Block, Config, Network, Tokenizer, attention
+from modeling_tinyllm import Block, Config, Network, Tokenizer, attention, rotation
 
 FIELDS = [field for field in dataclasses.fields(Config) if field.name != "eos_token_id"]
 SWITCHES = {field.name: field.default for field in FIELDS if field.default is not dataclasses.MISSING}
@@ -106,7 +106,10 @@ class TinyLMConfig(PreTrainedConfig):
     }
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**SWITCHES | settings)
+        switches = {name: settings.pop(name, default) for name, default in SWITCHES.items()}
+        super().__init__(**settings)  # which would take rope_theta for a setting of its own
+        for name, value in switches.items():
+            setattr(self, name, value)
         self.use_cache = settings.get("use_cache", True)
 
 
@@ -134,13 +137,14 @@ class TinyLMAttention(nn.MultiheadAttention):
 class TinyLMLayer(GradientCheckpointingLayer):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        for name in ("self_attn", "linear1", "linear2", "norm1", "norm2", "activation"):
+        for name in ("self_attn", "linear1", "linear2", "norm1", "norm2", "activation", "norm_first"):
             setattr(self, name, getattr(layer, name))
         self.self_attn.__class__ = TinyLMAttention
         self.self_attn.in_proj = InProjection(self.self_attn)
 
     def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        block = Block(self.norm1, lambda x: x, lambda x: x, self.norm2, self.linear1, self.activation, self.linear2)
+        mlp = (self.linear1, self.activation, self.linear2)
+        block = Block(self.norm1, lambda x: x, lambda x: x, self.norm2, *mlp, self.norm_first)
         return block.run(x, lambda x: self.self_attn(x, attend)[0])
 
 
@@ -155,6 +159,7 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: TinyLMConfig) -> None:
         super().__init__(config)
         network = Network(**{field.name: getattr(config, field.name) for field in FIELDS})
+        config.format_version = max(getattr(config, "format_version", 1), network.config.format_version)
         self.tok = network.tok
         self.pos = network.pos
         self.blocks: Any = network.blocks
@@ -210,7 +215,10 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
         attentions = []
 
         def attend(layer: int, qkv: Tensor) -> Tensor:
-            queries, keys, values = qkv.view(B, T, 3, self.config.n_head, -1).permute(2, 0, 3, 1, 4).unbind()
+            qkv = qkv.view(B, T, 3, self.config.n_head, -1)
+            if self.pos is None:
+                qkv = rotation(positions.to(qkv.device), qkv.size(4), self.config.rope_theta)(qkv)
+            queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
             if cache is not None:
                 keys, values = cache.update(keys, values, layer)
             own_mask = mask.to(queries)
@@ -218,13 +226,15 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
                 attentions.append((queries @ keys.mT / math.sqrt(queries.size(3)) + own_mask).softmax(3))
             return attention(queries, keys, values, own_mask).flatten(2)
 
-        x = x + self.pos(positions).to(x.device)
+        if self.pos is not None:
+            x = x + self.pos(positions).to(x.device)
         states = []
         for n, layer in enumerate(self.blocks.layers):
             if wants["output_hidden_states"]:
                 states.append(x)
             x = layer(x, partial(attend, n))
-        x = self.blocks.norm(x)
+        if self.blocks.norm is not None:
+            x = self.blocks.norm(x)
         kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
         logits = self.head(x[:, kept])
         output = CausalLMOutputWithPast(

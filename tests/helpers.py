@@ -20,6 +20,20 @@ ARCHITECTURES = {
     "tinylm": {},
     "minigpt": {"activation": "relu", "final_norm": "layernorm", "tie_word_embeddings": False, "head_bias": True},
     "gpt2": {"activation": "gelu_tanh", "final_norm": "layernorm"},
+    "llama": {"activation": "silu", "norm": "rmsnorm", "gated_mlp": True, "positions": "rope", "norm_eps": 1e-6},
+    "post-norm": {"activation": "relu", "norm_first": False, "final_norm": "none"},
+}
+SWITCHES = {
+    "activation": ["gelu", "relu", "gelu_tanh", "silu"],
+    "norm": ["layernorm", "rmsnorm"],
+    "norm_first": [True, False],
+    "norm_eps": [None, 1e-2],
+    "final_norm": ["rmsnorm", "layernorm", "none"],
+    "gated_mlp": [False, True],
+    "positions": ["learned", "rope"],
+    "rope_theta": [10000.0, 50.0],
+    "tie_word_embeddings": [True, False],
+    "head_bias": [False, True],
 }
 WIDE = {"vocab_size": 1100, "d_model": 512, "n_layer": 1, "d_ff": 1024, "block_size": 32}  # reaches every fast kernel
 TEXT = (
@@ -31,6 +45,10 @@ IDS = torch.tensor([[5, 17, 42, 9, 30, 21]])
 
 def tiny(seed=0, **settings):
     return scramble(TinyLM(**SHAPE | settings), seed)
+
+
+def any_switches(draw):
+    return {name: draw.choice(values) for name, values in SWITCHES.items()}
 
 
 def seeded(seed):

@@ -35,8 +35,9 @@ def test_head_count_and_activation_are_never_guessed(tmp_path):
         load(tmp_path, {"model": state, "config": {"model": {"num_heads": 4}}}, n_head=2)
     with pytest.raises(ValueError, match="does not record its activation"):
         load(tmp_path, dict(tiny(final_norm="layernorm").state_dict()), n_head=4)
-    with pytest.raises(ValueError, match="norm_first .* False from hparams"):
-        load(tmp_path, {"model": state, "hparams": {"n_head": 4, "norm_first": False}})
+    assert not load(tmp_path, {"model": state, "hparams": {"n_head": 4, "norm_first": False}}).config.norm_first
+    with pytest.raises(ValueError, match="1e-06 from hparams, but 1e-05"):
+        load(tmp_path, {"model": state, "hparams": {"n_head": 4, "layer_norm_eps": 1e-6}})
 
 
 @pytest.mark.parametrize(("rows", "used"), [(299, False), (300, True), (428, True), (429, False)])

@@ -101,14 +101,19 @@ def test_gpt2_folder_with_the_older_tokenizer_files(export, gpt2, tmp_path):
     [
         {"scale_attn_weights": False},
         {"scale_attn_by_inverse_layer_idx": True},
-        {"layer_norm_epsilon": 1e-6},
-        {"activation_function": "silu"},
-        {"model_type": "llama"},
+        {"activation_function": "mish"},
+        {"model_type": "mixtral"},
     ],
 )
 def test_a_gpt2_setting_that_cannot_be_reproduced(export, gpt2, tmp_path, setting):
     edit_json(tmp_path / "gpt2/config.json", **setting)
     assert repr(*setting.values()) in export.refusal(tmp_path / "gpt2")
+
+
+def test_a_gpt2_with_another_epsilon(export, gpt2, tmp_path):
+    edit_json(tmp_path / "gpt2/config.json", layer_norm_epsilon=0.01)
+    expected = type(gpt2).from_pretrained(tmp_path / "gpt2")(IDS).logits
+    torch.testing.assert_close(export(tmp_path / "gpt2")(IDS), expected, atol=1e-4, rtol=0)
 
 
 def test_distilgpt2(export):

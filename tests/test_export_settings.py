@@ -79,4 +79,4 @@ def test_an_epsilon_as_a_numpy_scalar(export, kind):
 
 
 def test_norm_first_as_a_numpy_scalar(export):
-    assert "norm_first" in export.refusal({"model": Twin().state_dict(), "n_head": 4, "norm_first": numpy.False_})
+    assert export({"model": Twin().state_dict(), "n_head": 4, "norm_first": numpy.False_}).config.norm_first is False

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, IDS, SHAPE, WIDE, Reads, seeded, tiny
+from helpers import IDS, SHAPE, WIDE, Reads, any_switches, seeded, tiny
 from reference import scramble, uncached
 from torch import nn
 
@@ -22,12 +22,12 @@ def follows_forward(model):
     return model.generate(IDS, 20, generator=seeded(1)).equal(uncached(model, IDS, 20, generator=seeded(1)))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parity
 def test_cached_equals_uncached(seed):
     draw = random.Random(seed)
     shape = {"n_head": draw.choice([1, 2, 8]), "n_layer": draw.randint(1, 3), "block_size": draw.choice([1, 5, 16])}
-    model = tiny(seed, **shape, **draw.choice(list(ARCHITECTURES.values())))
+    model = tiny(seed, **shape, **any_switches(draw))
     ids = torch.randint(300, (1, draw.randint(1, 20)))
     options = {"temperature": draw.choice([0, 0.8, 1.0]), "top_k": draw.choice([None, 0, 1, 40, 299, 1000])}
     options["slide"] = draw.choice([1, draw.randint(1, model.block_size)])
@@ -46,10 +46,11 @@ def test_cached_equals_uncached_on_wide_layers(rows):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parity
 def test_greedy_batch_equals_its_rows_alone(seed, hooked):
-    draw, model = random.Random(seed), tiny(seed, vocab_size=12, tie_word_embeddings=False)
+    draw = random.Random(seed)
+    model = tiny(seed, vocab_size=12, **any_switches(draw) | {"tie_word_embeddings": False})
     prompts = [draw.choices(range(12), k=draw.randint(1, 22)) for _ in range(draw.randint(2, 7))]
     stop, slide = draw.randrange(12), draw.choice([1, 4, 16])
     alone = [uncached(model, torch.tensor([p]), 30, temperature=0, slide=slide)[0, len(p) :].tolist() for p in prompts]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, TEXT, tiny, train_bpe
+from helpers import TEXT, any_switches, tiny, train_bpe
 
 from modeling_tinyllm import Tokenizer
 
@@ -22,7 +22,7 @@ def one_by_one(model, ids, stride):
 @pytest.mark.parity
 def test_score_equals_cross_entropy_through_forward(seed):
     draw = random.Random(seed)
-    model = tiny(seed, block_size=draw.choice([1, 7, 16]), **draw.choice(list(ARCHITECTURES.values())))
+    model = tiny(seed, block_size=draw.choice([1, 7, 16]), **any_switches(draw))
     model.tokenizer, stride = Tokenizer.from_text(TEXT), draw.choice([None, 1, model.block_size])
     if seed % 3 == 0:
         model.register_forward_hook(lambda module, args, logits: logits * 2)

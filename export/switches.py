@@ -1,0 +1,52 @@
+"""Our config's switches, from the settings of each family that needs some."""
+
+from typing import Any
+
+from modeling_tinyllm import settle
+
+from .settings import Sources
+
+LLAMA_STYLE = {"norm": "rmsnorm", "final_norm": "rmsnorm", "gated_mlp": True, "positions": "rope"}
+
+
+def stated(sources: Sources, name: str, default: Any = None) -> Any:
+    value, _ = settle(name, sources)
+    if value is None and default is None:
+        raise ValueError(f"the checkpoint does not record {name}: export the folder or file that has its settings too")
+    return default if value is None else value
+
+
+def refuse_others(sources: Sources, fixed: dict[str, Any]) -> None:
+    """Settings that change the logits, with the one value that TinyLM reproduces."""
+    for name, only in fixed.items():
+        value, source = settle(name, sources)
+        if value not in (None, only):
+            raise ValueError(f"{source} has {name} {value!r}, which TinyLM cannot reproduce")
+
+
+def gpt2_switches(sources: Sources) -> dict[str, Any]:
+    fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
+    refuse_others(sources, fixed)
+    epsilon = stated(sources, "layer_norm_eps", 1e-5)
+    return {} if epsilon == 1e-5 else {"norm_eps": epsilon}
+
+
+def llama_switches(sources: Sources) -> dict[str, Any]:
+    """The defaults are transformers'."""
+    window = stated(sources, "max_position_embeddings")
+    for where, settings in sources.items():
+        if where.endswith(("rope_scaling", "rope_parameters")):
+            kind = settings.get("rope_type", settings.get("type", "default"))
+            if kind != "default":
+                raise ValueError(f"{where} asks for {kind!r} rope scaling, which TinyLM cannot reproduce")
+    refuse_others(sources, {"partial_rotary_factor": 1})
+    epsilon = stated(sources, "layer_norm_eps", 1e-6)
+    return LLAMA_STYLE | {"block_size": window, "norm_eps": epsilon, "rope_theta": stated(sources, "rope_theta", 1e4)}
+
+
+def llama2c_switches(sources: Sources) -> dict[str, Any]:
+    sources = {where: settings for where, settings in sources.items() if "init_from" not in settings}
+    refuse_others(sources, {"use_scaled_rope": False})
+    window = stated(sources, "max_seq_len")
+    epsilon = stated(sources, "layer_norm_eps", 1e-5)
+    return LLAMA_STYLE | {"block_size": window, "norm_eps": epsilon, "rope_theta": stated(sources, "rope_theta", 1e4)}

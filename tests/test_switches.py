@@ -1,0 +1,124 @@
+"""Llama-style and post-norm models, and the format that says them."""
+
+import json
+import random
+import subprocess
+
+import pytest
+import torch
+from helpers import (
+    ARCHITECTURES,
+    IDS,
+    ROOT,
+    SHAPE,
+    TEXT,
+    any_switches,
+    assert_same_logits,
+    edit_json,
+    from_transformers,
+    import_file,
+    peak_growth,
+    runs_cached,
+    tiny,
+)
+from reference import Twin, scramble
+from torch import nn
+
+from modeling_tinyllm import TinyLM
+
+FORMAT_1 = "2285062"  # the commit that wrote tests/format_1
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("training", [False, True])
+def test_post_norm_equals_torchs_own_layer(activation, training):
+    twin = Twin()
+    layer = nn.TransformerEncoderLayer(32, 4, 64, 0.0, activation, 1e-3, batch_first=True, norm_first=False)
+    twin.blocks = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    model = TinyLM(**SHAPE, activation=activation, norm_first=False, final_norm="none", norm_eps=1e-3)
+    model.load_state_dict(scramble(twin).state_dict())
+    with torch.set_grad_enabled(training):
+        assert model.train(training)(IDS).equal(twin.train(training)(IDS))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_combination_works_everywhere(export, tokenizer, tmp_path, seed):
+    model = tiny(seed, **any_switches(random.Random(seed)))
+    model.tokenizer = tokenizer
+    model.loss(model.train()(IDS), IDS).backward()
+    assert all(p.grad.any() for p in model.parameters()) and runs_cached(model)
+
+    model.save_pretrained(tmp_path / "saved")
+    loaded = TinyLM.from_pretrained(tmp_path / "saved")
+    assert loaded.config == model.config and loaded.complete("the", seed=1) == model.complete("the", seed=1)
+    int8 = TinyLM.from_pretrained(tmp_path / "saved", quantize="int8")
+    assert int8.score(TEXT).loss == pytest.approx(model.score(TEXT).loss, rel=0.02)
+    torch.save({k: v.cpu() for k, v in model.state_dict().items()}, tmp_path / "run.pt")
+    assert_same_logits(TinyLM.from_checkpoint(tmp_path / "run.pt", n_head=4, trust=True), model)
+
+    assert_same_logits(export(tmp_path / "saved", "--transformers"), model)
+    theirs = from_transformers(export.out)
+    torch.testing.assert_close(theirs(IDS).logits, model(IDS), atol=1e-4, rtol=0)
+    assert theirs.generate(IDS, max_new_tokens=15, eos_token_id=None).equal(model.generate(IDS, 15, temperature=0))
+    theirs.save_pretrained(tmp_path / "again")
+    assert_same_logits(TinyLM.from_pretrained(tmp_path / "again"), model)
+
+
+def test_a_rotary_cache_grows_with_the_text():
+    setup = "import torch; from modeling_tinyllm import TinyLM; ids = torch.ones(1, 3, dtype=torch.long)\n"
+    setup += "model = TinyLM(9, 512, 8, 8, 8, 8192, positions='rope'); first = int(model.generate(ids, 1, 0)[0, -1])"
+    whole_window = 2 * 8 * 8192 * 512 * 4
+    assert peak_growth(setup, "model.generate(ids, 10**6, 0, stop_id=first)") < whole_window / 8
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_format_2_is_written_only_where_needed(tmp_path, architecture):
+    tiny(**ARCHITECTURES[architecture]).save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_bytes())
+    assert stored["format_version"] == (2 if architecture in ("llama", "post-norm") else 1)
+    tiny().save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_bytes()).keys() & {"norm", "positions"} == set()
+
+
+def test_format_1_ignores_the_keys_of_format_2(model, folder):
+    edit_json(folder / "config.json", norm="pre", positions=512, norm_first=None)
+    assert_same_logits(TinyLM.from_pretrained(folder), model)
+
+
+def test_a_folder_of_the_first_release_opens():
+    model = TinyLM.from_pretrained(ROOT / "tests/format_1")
+    expected = json.loads((ROOT / "tests/format_1/expected.json").read_bytes())
+    assert model.score("the red fox.").logprobs == pytest.approx(expected["logprobs"], abs=1e-4)
+    assert model.complete("the", 20, seed=1) == expected["text"]
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    shown = subprocess.run(["git", "show", f"{FORMAT_1}:modeling_tinyllm.py"], cwd=ROOT, capture_output=True)
+    if shown.returncode:
+        pytest.skip("needs the project's git history")
+    (tmp_path / "first.py").write_bytes(shown.stdout)
+    return import_file(tmp_path / "first.py")
+
+
+def test_the_first_release_refuses_format_2_and_opens_format_1(first_release, model, folder, tmp_path):
+    assert_same_logits(first_release.TinyLM.from_pretrained(folder), model)
+    tiny(norm_first=False).save_pretrained(tmp_path / "post-norm")
+    with pytest.raises(ValueError, match="format_version 2 is newer than this file reads"):
+        first_release.TinyLM.from_pretrained(tmp_path / "post-norm")
+
+
+def test_the_first_release_writes_the_same_text(first_release, demo):
+    first, prompts = first_release.TinyLM.from_pretrained(ROOT), ["Once upon a time", "Tom had a", "The"]
+    assert_same_logits(first, demo)
+    assert first.complete(prompts[0], 300, seed=1) == demo.complete(prompts[0], 300, seed=1)
+    assert first.complete(prompts, 60, seed=2) == demo.complete(prompts, 60, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("switches", "message"),
+    [({"positions": "alibi"}, "'learned', 'rope'"), ({"positions": "rope", "n_head": 32}, "even head size, not 1")],
+)
+def test_bad_switches(switches, message):
+    with pytest.raises(ValueError, match=message):
+        tiny(**switches)
