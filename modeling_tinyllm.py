@@ -54,8 +54,9 @@ __all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
 # All that export and the add-ons may use besides. These names can change between releases.
 SHARED = {
     "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
-    "settings": ("assemble", "check_fit", "describe", "find_settings", "settle"),
-    "files": ("read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
+    "settings": ("as_list", "assemble", "check_fit", "describe", "end_setting", "find_settings", "settle"),
+    "tokenizers": ("BYTE_OF",),
+    "files": ("local_folder", "read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
     "commands": ("run_command",),
 }
 
@@ -621,9 +622,10 @@ class TinyLM(Network):
         *,
         dtype: torch.dtype = torch.float32,
         quantize: str | None = None,
+        revision: str | None = None,
     ) -> Model:
-        """Load a model folder, in eval mode. `quantize="int8"` speeds up generation and scoring on a CPU."""
-        folder = Path(path)
+        """Load a model folder or a Hub id, in eval mode. `quantize="int8"` speeds up generation and scoring."""
+        folder = local_folder(path, revision)
         if folder.is_file():
             raise ValueError(f"{folder} is a file: pass the model's folder, or load a checkpoint with from_checkpoint")
         config, state, tokenizer = between_saves(folder, read_folder)
@@ -1747,7 +1749,7 @@ def assemble(
     if cls is not TinyLM:
         model = build(cls, config, "meta" if cls.__init__ is Network.__init__ else device)  # it may add buffers
     for name in state:
-        state[name] = state[name].detach().to(device, dtype).contiguous()
+        state[name] = state[name].detach().to(device, dtype)
     model.load_state_dict({"head.weight": state["tok.weight"]} | state, assign=True)
     if config.tie_word_embeddings:
         model.head.weight = model.tok.weight
@@ -1789,6 +1791,20 @@ LOCK = ".tinyllm-replacing"  # a folder that exists while files take their place
 PATIENCE = 1000  # hundredths of a second, after which the lock's owner is taken to have died
 
 Result = TypeVar("Result")
+
+
+def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
+    """The path itself, unless it is a Hub id and nothing here: then the id's data files, downloaded."""
+    is_hub_id = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
+    if not is_hub_id or Path(path).parent.exists() or Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
+        return Path(path)
+    try:
+        hub = importlib.import_module("huggingface_hub")
+        patterns = list(files or (CONFIG, WEIGHTS, *TOKENIZER_FILES))
+        return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the package may be missing, and its network errors have no common class
+        advice = "pip install huggingface_hub" if isinstance(error, ImportError) else str(error).splitlines()[0]
+        raise FileNotFoundError(f"{path} is no folder here, and cannot be had from the Hub: {advice}") from error
 
 
 def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
@@ -1882,7 +1898,7 @@ def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -
     for name, tensor in model.named_parameters():
         is_shared = tensor.untyped_storage().data_ptr() in storages  # which safetensors refuses
         storages.add(tensor.untyped_storage().data_ptr())
-        tensors[name] = tensor.detach().to("cpu", dtype, copy=is_shared)
+        tensors[name] = tensor.detach().to("cpu", dtype, copy=is_shared).contiguous()
     try:
         safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     except ImportError as error:
@@ -2104,7 +2120,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     mode = parser.add_mutually_exclusive_group().add_argument
     add("prompt", nargs="?", help="the text to continue (default: read from a pipe)")
-    add("--model", type=Path, help="a model folder or a checkpoint (default: this file's folder, else the current one)")
+    add("--model", help="a folder, a checkpoint or a Hub id (default: this file's folder, else the current one)")
     mode("--chat", action="store_true", help="hold a conversation; Ctrl-D ends it")
     mode("--score", metavar="FILE", help="print how well the model predicts a UTF-8 text file")
     mode("--info", action="store_true", help="print the model's shape and tokenizer")
@@ -2132,7 +2148,7 @@ def unescape(text: str) -> str:
 def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     """Load the model that was named, or else the folder's own: its weights, failing those its one checkpoint."""
     stated = {"n_head": args.n_head, "activation": args.activation}
-    places = [args.model] if args.model else [Path(__file__).parent, Path.cwd()]  # unresolved: caches use symlinks
+    places = [local_folder(args.model)] if args.model else [Path(__file__).parent, Path.cwd()]
     for place in places:
         found = [place] if place.is_file() else sorted(place.glob("*.pt"))
         if (place / WEIGHTS).exists() or ((place / CONFIG).exists() and not found):

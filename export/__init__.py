@@ -1,4 +1,4 @@
-"""Turn a training checkpoint into a model folder: `export(source, out)`."""
+"""Turn a live model or a training checkpoint into a model folder: `export(source, out)`."""
 
 from .pipeline import export
 from .report import Report

@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from modeling_tinyllm import ACTIVATIONS, __version__, run_command
 
@@ -17,9 +16,9 @@ def argument_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tinyllm-export", description="Turn a training checkpoint into a model folder.")
     add = parser.add_argument
     tokenizer = parser.add_mutually_exclusive_group().add_argument
-    add("source", metavar="CHECKPOINT", help="a .pt, .ckpt or .safetensors file, or a model's folder")
+    add("source", metavar="CHECKPOINT", help="a .pt, .ckpt or .safetensors file, a model's folder or a Hub id")
     add("out", metavar="OUT", help="the folder to write")
-    tokenizer("--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json (default: in or beside the checkpoint)")
+    tokenizer("--tokenizer", metavar="NAME", help="a file, a folder, bytes, or a Hub name such as gpt2")
     tokenizer("--chars", metavar="TEXTFILE", help="the training text of a character-level model")
     tokenizer("--no-tokenizer", action="store_true", help="write a folder for token ids")
     add("--n-head", type=int, metavar="N", help="the head count, if the checkpoint does not record it")

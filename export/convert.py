@@ -1,24 +1,18 @@
 """From a checkpoint and the user's options to a model in memory, and the facts about how it was made."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from modeling_tinyllm import TinyLM, assemble, describe, read_text, settle
+from modeling_tinyllm import TinyLM, as_list, assemble, describe, read_text, settle
 
 from .choose import HOW_TO_STATE, check_known, measured_choices, recorded_choices
 from .layouts import Choices
 from .measure import sample_ids
 from .options import Options
+from .prove import Conversion
 from .read import Checkpoint
 from .rename import Weights, find_weights
-from .report import Facts
 from .settings import Sources
-from .vocabulary import attach_tokenizer, find_tokenizer
-
-
-@dataclass(frozen=True)
-class Conversion:
-    model: TinyLM
-    facts: Facts
+from .vocabulary import attach_tokenizer, checkpoint_tokenizer
 
 
 def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
@@ -31,7 +25,7 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
     table = weights.parts["tok.weight"][1][0]
     if table.dim() != 2:
         raise ValueError(f"the table of tokens has the shape {tuple(table.shape)}, and must be a matrix")
-    tokenizer, about_tokenizer = find_tokenizer(options, len(table), checkpoint)
+    tokenizer, about_tokenizer = checkpoint_tokenizer(options, len(table), checkpoint)
 
     facts = {"layout": layout.name + ("" if weights.label == "top" else f", under {weights.label}")}
     choices = recorded_choices(weights, sources)
@@ -43,7 +37,7 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
         facts["measured"] = "\n".join(measurement.table() for measurement in measurements)
     check_known(choices)
     model = build(weights, sources, {name: choice.value for name, choice in choices.items()})
-    attach_tokenizer(model, tokenizer, options.eos_token)
+    attach_tokenizer(model, tokenizer, options.eos_token, as_list(model.config.eos_token_id))
 
     facts["tokenizer"] = about_tokenizer
     facts |= {

@@ -10,11 +10,13 @@ from modeling_tinyllm import Tokenizer, read_json
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 
-def optional(package: str, purpose: str) -> Any:
+def optional(module: str, purpose: str, package: str | None = None) -> Any:
     try:
-        return importlib.import_module(package)
+        return importlib.import_module(module)
     except ImportError:
-        raise ValueError(f"{purpose} needs one more package: pip install {package.partition('.')[0]}") from None
+        raise ValueError(
+            f"{purpose} needs one more package: pip install {package or module.partition('.')[0]}"
+        ) from None
 
 
 def from_folder(folder: Path) -> Tokenizer | None:

@@ -1,8 +1,11 @@
 """The user's choices. Each is a keyword of `export` and a flag of the command."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from modeling_tinyllm import ACTIVATIONS
 
@@ -25,6 +28,8 @@ class Options:
     attention_scale: str | None = None
     sample_text: AnyPath | None = None
     weights: str | None = None
+    block_size: int | None = None  # this and the next are for a live model
+    logits: Callable[[Tensor], Any] | None = None
     dtype: str = "float32"
     license: str | None = None
     transformers: bool = False
@@ -41,5 +46,7 @@ class Options:
             raise ValueError(f"attention_scale must be one of {', '.join(SCALES)}, not {self.attention_scale!r}")
         if (self.tokenizer is not None) + (self.chars is not None) + self.no_tokenizer > 1:
             raise ValueError("pass only one of tokenizer=, chars= and no_tokenizer=True")
+        if self.block_size is not None and not (isinstance(self.block_size, int) and self.block_size >= 3):
+            raise ValueError(f"block_size must be an integer of at least 3, not {self.block_size!r}")
         if self.license is not None:
             check_license(self.license)

@@ -1,23 +1,44 @@
 """`export`: read, convert, prove, write."""
 
+import os
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from modeling_tinyllm import local_folder
+
 from .convert import convert
+from .exact import exact_arithmetic
+from .live import convert_live
 from .options import AnyPath, Options
-from .read import read
+from .read import HUB_FILES, read
 from .report import Report
 from .write import check_targets, write
 
 
-def export(source: AnyPath, out: AnyPath, **options: Any) -> Report:
-    """Write the model folder `out` from a checkpoint file or folder.
+@exact_arithmetic()
+def export(source: nn.Module | AnyPath, out: AnyPath, **options: Any) -> Report:
+    """Write the model folder `out` from a live model, a checkpoint file, a model's folder or a Hub id.
 
     The keywords are the fields of `Options`. A refusal raises ValueError and writes nothing. Nothing is printed.
     """
-    for name in options.keys() - Options.__dataclass_fields__.keys():
-        raise TypeError(f"export has no option {name!r}; it has {', '.join(Options.__dataclass_fields__)}")
+    if unknown := sorted(options.keys() - Options.__dataclass_fields__.keys()):
+        raise TypeError(f"export has no option {unknown[0]!r}; it has {', '.join(Options.__dataclass_fields__)}")
     chosen = Options(**options)
-    checkpoint = read(Path(source), chosen.trust_checkpoint)
+    if isinstance(source, nn.Module):
+        refuse(chosen, ("weights", "sample_text", "attention_scale"), "a checkpoint: a live model shows it")
+        check_targets(Path(out), [], chosen)
+        return write(convert_live(source, chosen), Path(out), [], chosen)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
+    refuse(chosen, ("block_size", "logits"), "a live model")
+    checkpoint = read(local_folder(source, files=HUB_FILES), chosen.trust_checkpoint)
     check_targets(Path(out), checkpoint.files, chosen)
     return write(convert(checkpoint, chosen), Path(out), checkpoint.files, chosen)
+
+
+def refuse(options: Options, names: tuple[str, ...], purpose: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name}= is only for {purpose}")

@@ -13,8 +13,13 @@ class Report:
     folder: Path
     files: list[str]
     config: Config
-    proved: bool  # whether the folder was compared with the author's own forward
+    max_error: float | None  # the most that a logit of the folder's differed from the author's own forward
     facts: Facts
+
+    @property
+    def proved(self) -> bool:
+        """Whether the folder was compared with the author's own forward."""
+        return self.max_error is not None
 
     def __str__(self) -> str:
         facts = self.facts | {"wrote": f"{self.folder}: {', '.join(self.files)}"}

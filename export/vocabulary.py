@@ -1,59 +1,73 @@
 """Find or rebuild the tokenizer that a checkpoint was trained with."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import TinyLM, Tokenizer, check_fit, read_text
+from modeling_tinyllm import TinyLM, Tokenizer, as_list, check_fit, end_setting, read_text
 
 from .hub_tokenizers import from_folder
 from .options import Options
 from .read import Checkpoint
+from .tokenizer_kinds import from_path, from_symbols, given_tokenizer
+
+Found = dict[str, Tokenizer | None]  # by where each is from
+OWN = "the model"
+GPT2_ROWS = (50257, 50304)
 
 
-def find_tokenizer(options: Options, rows: int, checkpoint: Checkpoint) -> tuple[Tokenizer | None, str]:
+def checkpoint_tokenizer(options: Options, rows: int, checkpoint: Checkpoint) -> tuple[Tokenizer | None, str]:
     """The tokenizer and a line about it. It comes from the user, else the checkpoint, else the checkpoint's folder."""
-    found = {} if options.no_tokenizer else candidates(options, rows, checkpoint)
-    if not found:
-        return None, "none, so the folder takes token ids. For text, pass tokenizer= or chars=, or add tokenizer.json"
-    source, tokenizer = next(iter(found.items()))
+    if options.no_tokenizer:
+        return choose({}, options, rows)
+    found = stated_tokenizers(options, rows) | held_tokenizers(checkpoint.vocabularies, rows)
+    if not found and checkpoint.own_tokenizer:
+        found = {OWN: checkpoint.own_tokenizer()}
+    elif not found:
+        found = {"beside the checkpoint": tokenizer_beside(checkpoint.files[0].parent)}
+    return choose(found, options, rows)
+
+
+def live_tokenizer(options: Options, rows: int, model: Any) -> tuple[Tokenizer | None, str]:
+    """The user's, else a TinyLM's own."""
+    found = stated_tokenizers(options, rows)
+    if not found and not options.no_tokenizer and hasattr(getattr(model, "tokenizer", None), "encode_prompt"):
+        found = {OWN: given_tokenizer(model.tokenizer, rows)}
+    return choose(found, options, rows)
+
+
+def stated_tokenizers(options: Options, rows: int) -> Found:
+    if options.tokenizer is not None:
+        return {"tokenizer=": given_tokenizer(options.tokenizer, rows)}
+    return {} if options.chars is None else {"chars=": from_lesson_text(Path(options.chars), rows)}
+
+
+def tokenizer_beside(folder: Path) -> Tokenizer | None:
+    others = [folder / name for name in ("meta.pkl", "tokenizer.model") if (folder / name).is_file()]
+    return from_folder(folder) or (from_path(others[0]) if others else None)
+
+
+def choose(found: Found, options: Options, rows: int) -> tuple[Tokenizer | None, str]:
+    """The first, if the others agree with it and it fits the embedding."""
+    source, tokenizer = next(iter(found.items()), ("", None))
+    if tokenizer is None:
+        advice = f"tokenizer=gpt2, which {rows:,} rows suggest" if rows in GPT2_ROWS else "tokenizer= or chars="
+        return None, f"none, so the folder takes token ids. For text, pass {advice}, or add a tokenizer.json"
     for other, rival in found.items():
-        if any(tokenizer.vocab.get(token) != i for token, i in rival.vocab.items()):
+        if rival and any(tokenizer.vocab.get(token) != i for token, i in rival.vocab.items()):
             raise ValueError(f"the vocabulary from {source} differs from the one from {other}")
     try:
-        check_fit(tokenizer, rows, presumed=not options.allow_padding and source != "the folder")
+        check_fit(tokenizer, rows, presumed=not options.allow_padding and source != OWN)
     except ValueError as error:
         ways_out = "allow_padding=True or no_tokenizer=True" if tokenizer.vocab_size < rows else "no_tokenizer=True"
         raise ValueError(f"{source}: {error}, or pass {ways_out}") from None
     return tokenizer, f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, from {source}"
 
 
-def candidates(options: Options, rows: int, checkpoint: Checkpoint) -> dict[str, Tokenizer]:
-    found = {}
-    if options.tokenizer is not None:
-        found["tokenizer="] = given_tokenizer(options.tokenizer)
-    if options.chars is not None:
-        found["chars="] = from_lesson_text(Path(options.chars), rows)
-    found |= held_tokenizers(checkpoint.vocabularies, rows)
-    if found:
-        return found
-    if checkpoint.own_tokenizer:
-        return {"the folder": tokenizer} if (tokenizer := checkpoint.own_tokenizer()) else {}
-    return {"beside the checkpoint": tokenizer} if (tokenizer := from_folder(checkpoint.files[0].parent)) else {}
-
-
-def given_tokenizer(given: Any) -> Tokenizer:
-    if isinstance(given, Tokenizer):
-        return given
-    path = Path(given)
-    folder = path.parent if path.name == "tokenizer.json" and path.is_file() else path
-    return (from_folder(folder) if folder.is_dir() else None) or Tokenizer.from_file(path)
-
-
-def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, eos_token: str | None) -> None:
+def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, eos_token: str | None, ends: list[int]) -> None:
     """The end token is the one named, else those recorded, else the tokenizer's."""
-    recorded = model.config.eos_token_id
-    ends = recorded if isinstance(recorded, list) else [] if recorded is None else [recorded]
+    ends = as_list(end_setting(ends, model.vocab_size))
     if eos_token is not None:
         if tokenizer is None or eos_token not in tokenizer.vocab:
             raise ValueError(f"the end token {eos_token!r} is not a token of the tokenizer")
@@ -63,7 +77,7 @@ def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, eos_token: str 
             ends = [tokenizer.eos_token_id]
         ends = ends[:1] + [i for i in ends[1:] if i not in tokenizer.end_ids]  # so that format 1 will often do
     model.tokenizer = tokenizer
-    model.config = replace(model.config, eos_token_id=ends if len(ends) > 1 else next(iter(ends), None))
+    model.config = replace(model.config, eos_token_id=end_setting(ends, model.vocab_size))
 
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:
@@ -77,24 +91,12 @@ def from_lesson_text(path: Path, rows: int) -> Tokenizer:
     raise ValueError(f"{sizes}: pass the very text that it was trained on")
 
 
-def held_tokenizers(held: dict[str, Any], rows: int) -> dict[str, Tokenizer]:
+def held_tokenizers(held: dict[str, Any], rows: int) -> Found:
     """The checkpoint's character vocabularies that are sure to give the ids of training."""
-    found = {}
-    for where, value in held.items():
-        tokenizer = from_held(value)
-        if tokenizer is None and isinstance(value, dict):
-            return {}  # the real table has more than characters, so no list of characters gives its ids
-        if tokenizer and (isinstance(value, dict) or tokenizer.vocab_size == rows):  # a list may have been shifted
-            found[where] = tokenizer
+    tables = {where: value for where, value in held.items() if isinstance(value, dict)}
+    found: Found = {}
+    for where, value in (tables or held).items():  # a list of characters may have been shifted to make the table
+        with contextlib.suppress(TypeError, ValueError):
+            if (tokenizer := from_symbols(value)).vocab_size == rows or tables:
+                found[where] = tokenizer
     return found
-
-
-def from_held(value: Any) -> Tokenizer | None:
-    """A tokenizer from a string or list of characters, a character-to-id dict or its inverse; None for other things."""
-    if isinstance(value, dict):
-        by_id = value if 0 in value else {i: c for c, i in value.items() if isinstance(i, int)}
-        value = [by_id.get(i) for i in range(len(value))]
-    try:
-        return Tokenizer.from_characters(value)
-    except (TypeError, ValueError):
-        return None

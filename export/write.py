@@ -10,9 +10,8 @@ from modeling_tinyllm import read_json, read_text, staged, write_model
 
 from .addons import add_transformers, wanted_add_ons
 from .card import model_card
-from .convert import Conversion
 from .options import Options
-from .prove import prove
+from .prove import Conversion, prove
 from .report import Report
 
 CARD = "README.md"
@@ -67,10 +66,10 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
         write_model(stage, model, dtype)
         if "transformers" in add_ons:
             add_transformers(stage)
-        check = prove(stage, conversion, dtype)
+        proof = prove(stage, conversion, dtype)
         old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
-        if (card := model_card(model, options.license, add_ons, old_card)) != old_card:
+        if (card := model_card(model, options.license, add_ons, proof.max_error, old_card)) != old_card:
             (stage / CARD).write_text(card, "utf-8")
         files = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
     shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)
-    return Report(out, files, model.config, False, conversion.facts | {"shape": shape, "check": check})
+    return Report(out, files, model.config, proof.max_error, conversion.facts | {"shape": shape, "check": proof.text})

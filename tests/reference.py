@@ -74,10 +74,82 @@ class Nano(nn.Module):
         x = self.transformer.wte(ids) + self.transformer.wpe.weight[: ids.shape[1]]
         for block in self.transformer.h:
             parts = block.attn.c_attn(block.ln_1(x)).chunk(3, -1)
-            heads = [part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts]
-            x = x + block.attn.c_proj(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+            x = x + block.attn.c_proj(attend(*parts, self.heads))
             x = x + block.mlp.c_proj(F.gelu(block.mlp.c_fc(block.ln_2(x))))
         return self.lm_head(self.transformer.ln_f(x))
+
+
+def attend(q, k, v, heads, scale=None):
+    parts = [part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v)]
+    return F.scaled_dot_product_attention(*parts, is_causal=True, scale=scale).transpose(1, 2).flatten(2)
+
+
+def named(**parts):
+    module = nn.Module()
+    for name, part in parts.items():
+        module.register_buffer(name, part) if type(part) is torch.Tensor else setattr(module, name, part)
+    return module
+
+
+class Video(nn.Module):
+    """The architecture under the names of Karpathy's video."""
+
+    def __init__(self, vocab_size, scale):
+        super().__init__()
+
+        def head():
+            layers = {name: nn.Linear(32, 8, bias=False) for name in ("key", "query", "value")}
+            return named(**layers, tril=torch.ones(16, 16).tril())
+
+        def block():
+            sa = named(heads=nn.ModuleList(head() for _ in range(4)), proj=nn.Linear(32, 32))
+            ffwd = named(net=nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 32)))
+            return named(sa=sa, ffwd=ffwd, ln1=nn.LayerNorm(32), ln2=nn.LayerNorm(32))
+
+        self.scale = (8 if scale == "head" else 32) ** -0.5
+        self.token_embedding_table, self.position_embedding_table = nn.Embedding(vocab_size, 32), nn.Embedding(16, 32)
+        self.blocks = nn.ModuleList([block(), block()])
+        self.ln_f, self.lm_head = nn.LayerNorm(32), nn.Linear(32, vocab_size)
+
+    def forward(self, ids):
+        x = self.token_embedding_table(ids) + self.position_embedding_table.weight[: ids.shape[1]]
+        for block in self.blocks:
+            y = block.ln1(x)
+            heads = [attend(head.query(y), head.key(y), head.value(y), 1, self.scale) for head in block.sa.heads]
+            x = x + block.sa.proj(torch.cat(heads, -1))
+            x = x + block.ffwd.net(block.ln2(x))
+        return self.lm_head(self.ln_f(x))
+
+
+class Book(nn.Module):
+    """The architecture under the names of Raschka's book."""
+
+    def __init__(self, vocab_size, qkv_bias):
+        super().__init__()
+
+        def norm():
+            return named(scale=nn.Parameter(torch.ones(32)), shift=nn.Parameter(torch.zeros(32)))
+
+        def block():
+            layers = {f"W_{name}": nn.Linear(32, 32, qkv_bias) for name in ("query", "key", "value")}
+            att = named(**layers, out_proj=nn.Linear(32, 32), mask=torch.ones(16, 16).triu(1))
+            ff = named(layers=nn.Sequential(nn.Linear(32, 128), nn.GELU("tanh"), nn.Linear(128, 32)))
+            return named(att=att, ff=ff, norm1=norm(), norm2=norm())
+
+        self.tok_emb, self.pos_emb = nn.Embedding(vocab_size, 32), nn.Embedding(16, 32)
+        self.trf_blocks = nn.ModuleList([block(), block()])
+        self.final_norm, self.out_head = norm(), nn.Linear(32, vocab_size, bias=False)
+
+    def forward(self, ids):
+        def normed(x, norm):
+            return F.layer_norm(x, (32,), norm.scale, norm.shift)
+
+        x = self.tok_emb(ids) + self.pos_emb.weight[: ids.shape[1]]
+        for block in self.trf_blocks:
+            y, att = normed(x, block.norm1), block.att
+            x = x + att.out_proj(attend(att.W_query(y), att.W_key(y), att.W_value(y), 4))
+            x = x + block.ff.layers(normed(x, block.norm2))
+        return self.out_head(normed(x, self.final_norm))
 
 
 @torch.no_grad()
@@ -89,7 +161,7 @@ def scramble(model, seed=0):
         if parameter.dim() == 2:
             parameter.copy_(noise * 1.5 / parameter.size(1) ** 0.5)
         else:
-            parameter.copy_(noise * 0.1 + name.endswith("weight"))
+            parameter.copy_(noise * 0.1 + name.endswith(("weight", "scale")))
     return model.eval()
 
 

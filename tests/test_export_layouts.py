@@ -52,7 +52,7 @@ def test_a_vocabulary_in_the_checkpoint(export, tmp_path, held):
 
 
 @pytest.mark.parametrize(
-    "held", [{"chars": list("ab")}, {"args": {"chars": "a.md"}}, {"chars": "zab", "stoi": {"<pad>": 0, "a": 1, "b": 2}}]
+    "held", [{"chars": list("ab")}, {"args": {"chars": "a.md"}}, {"chars": "zab", "stoi": {"the": 0, "a": 1, "b": 2}}]
 )
 def test_characters_that_may_not_be_the_ids_of_training_are_not_used(export, held):
     assert export({"model": Lesson(3).state_dict(), **held}, "--n-head", 4).tokenizer is None

@@ -12,14 +12,20 @@ from helpers import ROOT, TEXT, assert_same_logits, import_file, python
 from modeling_tinyllm import TinyLM
 
 
-def test_the_installed_wheel_exports_and_writes(model, tmp_path):
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder with the wheel installed in it."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, "-w", tmp_path)
     wheel, site = next(tmp_path.glob("*.whl")), tmp_path / "site"
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert tops == {"modeling_tinyllm.py", "tinyllm_export"}
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    return site
 
+
+def test_the_installed_wheel_exports_and_writes(model, site, tmp_path):
     def installed(*args, cwd=tmp_path):
         return python(*args, cwd=cwd, env={"PYTHONPATH": str(site)}).stdout
 
@@ -29,6 +35,27 @@ def test_the_installed_wheel_exports_and_writes(model, tmp_path):
     text = installed(site / "bin/tinyllm", "Once", "--seed", 1, cwd=tmp_path / "out")
     assert text == f"Once{model.complete('Once', seed=1)}\n"
     assert installed("-c", "import modeling_tinyllm as m; print(m.__file__)").startswith(str(site))
+
+
+def test_a_model_in_the_videos_style_is_exported_by_one_line_and_writes(site, tmp_path):
+    code = """
+import sys, torch
+from reference import Video
+from tinyllm_export import export
+text = "the quick brown fox jumps over the lazy dog. " * 9
+chars = sorted(set(text))
+windows, model = torch.tensor([chars.index(c) for c in text]).unfold(0, 17, 1)[:45], Video(len(chars), "width")
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+for _ in range(60):
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(windows[:, :-1]).mT, windows[:, 1:]).backward()
+    optimizer.step()
+assert export(model, "my-model", tokenizer=chars).proved
+"""
+    shutil.copy(ROOT / "tests/reference.py", tmp_path)
+    python("-c", code, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+    written = python("my-model/modeling_tinyllm.py", "the quick", "-n", 21, "--temperature", 0, cwd=tmp_path).stdout
+    assert written == "the quick brown fox jumps over\n"
 
 
 def example(name, tmp_path, *options):
