@@ -54,10 +54,11 @@ __all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
 # All that export and the add-ons may use besides. These names can change between releases.
 SHARED = {
     "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
+    "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "has_vnni", "is_customised"),
     "settings": ("as_list", "assemble", "check_fit", "describe", "end_setting", "find_settings", "settle"),
     "tokenizers": ("BYTE_OF",),
     "files": ("local_folder", "read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
-    "commands": ("run_command",),
+    "commands": ("main", "run_command"),
 }
 
 AnyPath = str | os.PathLike[str]
@@ -345,8 +346,7 @@ def decode(
     x = x.to(weights.dtype).view(B * T, -1)
     mask = None
     if cache is not None:
-        slots = (torch.arange(B, device=ids.device)[:, None], positions)
-        stores = cache.permute(0, 2, 4, 1, 3, 5)  # (layer, B, position, key or value, head, head size)
+        slots = positions.view(B, 1, T, 1).expand(2, B, config.n_head, T, cache.size(5))
         if cache.size(4) > T and B * T > 1:
             future = torch.arange(cache.size(4), device=ids.device) > positions.view(B, 1, T, 1)
             mask = x.new_zeros(future.shape).masked_fill_(future, -math.inf)
@@ -355,11 +355,9 @@ def decode(
         qkv = qkv.view(B, T, 3, config.n_head, -1)
         if weights.pos is None:
             qkv = rotate(qkv)
-        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
-        if cache is not None:
-            stores[layer].index_put_(slots, qkv.narrow(2, 1, 2))
-            keys, values = cache[layer].unbind()
-        return attention(queries, keys, values, mask).reshape(B * T, -1)
+        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, head, T, head size)
+        keys, values = (qkv[1:] if cache is None else cache[layer].scatter_(3, slots, qkv[1:])).unbind()
+        return attention(qkv[0], keys, values, mask).reshape(B * T, -1)
 
     for layer, block in enumerate(weights.blocks):
         is_last = layer == len(weights.blocks) - 1
@@ -417,6 +415,7 @@ class Options:
     generator: torch.Generator | None = None
     ends: frozenset[int] = frozenset()
     banned: Tensor | None = None
+    topk: Callable[[Tensor, int], Any] = torch.topk
 
     def __post_init__(self) -> None:
         check_integer("max_new_tokens", self.max_new_tokens, 0)
@@ -429,25 +428,30 @@ class Options:
             raise TypeError(f"generator must be a torch.Generator, not {type(self.generator).__name__}")
 
 
-def shortlist(logits: Tensor, top_k: int | None) -> tuple[Tensor, Tensor]:
-    """The logits that could be drawn and their tokens, likeliest first. A tie for k-th place stays in."""
-    if top_k and top_k < logits.size(1):
-        top, tokens = logits.topk(top_k + 1)
-        if all(last != runner_up for last, runner_up in top[:, -2:].tolist()):
-            return top, tokens
-    return logits.sort(descending=True)
+def shortlist(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The k likeliest logits and their tokens, in order, and after them some -inf. A tie for k-th place stays in."""
+    k = options.top_k or logits.size(1)
+    if k >= logits.size(1):
+        return logits.sort(descending=True)
+    top, tokens = options.topk(logits, k + 1)
+    if all(last != runner_up for last, runner_up in top.narrow(1, k - 1, 2).tolist()):
+        top.select(1, k).fill_(-math.inf)
+        return top, tokens
+    top, tokens = logits.sort(descending=True)
+    return top.masked_fill_(top < top[:, k - 1 : k], -math.inf), tokens
 
 
 def probabilities(logits: Tensor, options: Options) -> Tensor:
-    """Apply top-k, temperature, top-p and min-p. The two tops need the likeliest first. Rows may sum to under 1."""
-    if options.top_k and options.top_k < logits.size(1):
-        logits = logits.masked_fill(logits < logits.narrow(1, options.top_k - 1, 1), -math.inf)
-    weights = (logits / options.temperature).softmax(1)
+    """Each token's chance after temperature, top-p and min-p, up to a factor. Top-p needs sorted logits."""
+    if logits.shape[0] == 1:
+        chances = (logits / options.temperature).softmax(1)
+    else:  # softmax would wake torch's threads, which an add-on's would then have to fight
+        chances = (logits - logits.amax(1, keepdim=True)).div_(options.temperature).exp_()
     if options.top_p is not None and options.top_p < 1:
-        weights[:, 1:] *= weights.cumsum(1)[:, :-1] < options.top_p
+        chances[:, 1:] *= chances.cumsum(1)[:, :-1] < options.top_p * chances.sum(1, keepdim=True)
     if options.min_p:
-        weights *= weights >= options.min_p * weights.amax(1, keepdim=True)
-    return weights
+        chances *= chances >= options.min_p * chances.amax(1, keepdim=True)
+    return chances
 
 
 def exponential_noise(like: Tensor, tokens: Tensor | None, generator: torch.Generator | None) -> Tensor:
@@ -461,7 +465,6 @@ def exponential_noise(like: Tensor, tokens: Tensor | None, generator: torch.Gene
     return noise if tokens is None else noise.gather(1, tokens)
 
 
-@torch.inference_mode()
 def draw(logits: Tensor, rows: list["Row"], options: Options, alone: bool) -> list[int]:
     """A token for each row: the largest probability over exponential noise, as in torch.multinomial. For a prompt
     that is `alone`, the noise covers the whole vocabulary, which is slower but gives multinomial's very tokens."""
@@ -479,14 +482,14 @@ def draw(logits: Tensor, rows: list["Row"], options: Options, alone: bool) -> li
     tokens = None
     if options.temperature > 1e-6:
         if 0 < (options.top_k or 0) < logits.size(1) or options.top_p is not None:
-            scores, tokens = shortlist(logits, options.top_k)
+            scores, tokens = shortlist(logits, options)
         if alone:
             noise = exponential_noise(logits, tokens, options.generator)
         else:
             noise = exponential_noise(scores, None, options.generator)
         scores = probabilities(scores, options) / noise
-    best, picks = scores.max(1, keepdim=True)
-    if any(math.isnan(score) for (score,) in best.tolist()):
+    picks = scores.argmax(1, keepdim=True)
+    if math.isnan(scores.max()):
         raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
     if tokens is not None:
         picks = tokens.gather(1, picks)
@@ -527,7 +530,10 @@ def token_loop(step: Step, rows: list[Row], options: Options) -> Iterator[None]:
     """Give each row one token after another until it ends, pausing after each round."""
     live = list(rows) if options.max_new_tokens else []
     while live:
-        for row, token in zip(live, draw(step(live), live, options, alone=len(rows) == 1), strict=True):
+        logits = step(live)
+        with torch.inference_mode():  # not across the pause, which would change the caller's mode
+            tokens = draw(logits, live, options, alone=len(rows) == 1)
+        for row, token in zip(live, tokens, strict=True):
             row.append(token, options.slide)
             if token in options.ends:
                 row.finish_reason = "stop"
@@ -548,18 +554,31 @@ def token_loop(step: Step, rows: list[Row], options: Options) -> Iterator[None]:
 class CachedStep:
     """The step through `decode`. It keeps the keys and values of one batch of rows."""
 
-    def __init__(self, weights: Weights, rows: list[Row], max_new_tokens: int) -> None:
+    def __init__(self, weights: Weights, rows: list[Row], options: Options) -> None:
         self.weights = weights
         self.device = weights.tok.device
+        self.open(rows, options)
+
+    def open(self, rows: list[Row], options: Options) -> None:
         self.rows = list(rows)  # in the cache's order
         longest = max(len(row.window) for row in rows)
-        self.limit = min(rows[0].block_size, longest + max_new_tokens)
+        self.limit = min(rows[0].block_size, longest + options.max_new_tokens)
         self.cache = self.new_cache(len(rows), min(self.limit, longest + 256))
 
-    def new_cache(self, rows: int, length: int) -> Tensor:
+    def new_cache(self, rows: int, length: int) -> Any:
         config = self.weights.config
         shape = (len(self.weights.blocks), 2, rows, config.n_head, length, config.d_model // config.n_head)
         return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
+
+    def read(self, batch: Batch, cache: Any) -> Tensor:
+        """Run whole windows into an empty cache."""
+        return decode(self.weights, batch.ids, batch.positions, cache, batch.keep)
+
+    def advance(self, rows: list[Row], length: int) -> Tensor:
+        """Run each row's newest token."""
+        newest = [[[row.window[-1]] for row in rows], [[len(row.window) - 1] for row in rows]]
+        ids, positions = torch.tensor(newest, device=self.device).unbind()
+        return decode(self.weights, ids, positions, self.cache[:, :, : len(rows), :, :length])
 
     def __call__(self, rows: list[Row]) -> Tensor:
         with torch.inference_mode(), without_autocast(self.device):
@@ -569,22 +588,21 @@ class CachedStep:
                         self.cache[:, :, place] = self.cache[:, :, self.rows.index(row)]
                 self.rows = list(rows)
             length = max(len(row.window) for row in rows)
-            if length > self.cache.size(4):
-                self.cache = F.pad(self.cache, (0, 0, 0, min(self.limit, 2 * length) - self.cache.size(4)))
+            if length > self.cache.shape[4]:
+                old = self.cache[:, :, : len(rows)]
+                self.cache = self.new_cache(len(rows), min(self.limit, 2 * length))
+                self.cache[..., : old.shape[4], :] = old
 
             unread = [place for place, row in enumerate(rows) if not row.is_cached]
-            if len(unread) < len(rows):
-                newest = [[[row.window[-1]] for row in rows], [[len(row.window) - 1] for row in rows]]
-                ids, positions = torch.tensor(newest, device=self.device).unbind()
-                logits = decode(self.weights, ids, positions, self.cache[:, :, : len(rows), :, :length])
-            else:
-                logits = self.cache.new_empty(len(rows), self.weights.config.vocab_size)
+            if not unread:
+                return self.advance(rows, length)
+            logits = dict(enumerate(self.advance(rows, length))) if len(unread) < len(rows) else {}
             for batch in batches([rows[place].window for place in unread], [1] * len(unread), self.device):
                 places = [unread[n] for n in batch.members]
                 cache = self.new_cache(*batch.ids.shape)
-                logits[places] = decode(self.weights, batch.ids, batch.positions, cache, batch.keep)
-                self.cache[:, :, places, :, : cache.size(4)] = cache
-            return logits
+                logits.update(zip(places, self.read(batch, cache), strict=True))
+                self.cache[:, :, places, :, : cache.shape[4]] = cache
+            return torch.stack([logits[place] for place in range(len(rows))])
 
 
 def forward_step(model: Network, rows: list[Row]) -> Tensor:
@@ -760,15 +778,22 @@ class TinyLM(Network):
     def _step(self, rows: list[Row], options: Options) -> Step:
         if is_customised(self):
             return functools.partial(forward_step, self)
-        weights = bind(self, pack=len(rows) > 1 and options.max_new_tokens >= 16)
-        return CachedStep(weights, rows, options.max_new_tokens)
+        weights = bind(self, self._int8, pack=len(rows) > 1 and options.max_new_tokens >= 16)
+        return CachedStep(weights, rows, options)
 
-    def _reader(self) -> Callable[[Batch], Tensor]:
-        """What gives the logits of whole windows."""
-        if is_customised(self):
-            return functools.partial(forward_logits, self)
-        weights = bind(self)
-        return lambda batch: decode(weights, batch.ids, batch.positions, keep=batch.keep)
+    def _scorer(self) -> Callable[[Batch, list[int]], list[float]]:
+        """What gives the log-probability of a target at each wanted position."""
+        weights = None if is_customised(self) else bind(self, self._int8)
+
+        def score(batch: Batch, targets: list[int]) -> list[float]:
+            with torch.no_grad(), without_autocast(batch.ids.device):
+                if weights is None:
+                    logits = forward_logits(self, batch)
+                else:
+                    logits = decode(weights, batch.ids, batch.positions, keep=batch.keep)
+                return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
+
+        return score
 
     def _run(self, rows: list[Row], options: Options) -> Iterator[None]:
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
@@ -938,7 +963,7 @@ class Int8(NamedTuple):
     mark: Tensor
 
 
-def bind(model: TinyLM, pack: bool = False) -> Weights:
+def bind(model: Network, int8: dict[str, Int8] | None = None, pack: bool = False) -> Weights:
     """With `pack`, the matrices are copied into oneDNN's own layout, which a long batch repays."""
     tok = model.tok.weight
     dtype = torch.promote_types(tok.dtype, torch.float32) if tok.is_cpu else tok.dtype  # half attention is slow there
@@ -960,9 +985,9 @@ def bind(model: TinyLM, pack: bool = False) -> Weights:
 
     def linear(name: str, weight: Tensor, bias: Tensor | None) -> Function:
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        if model._int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32:
+        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32:
             return float_linear(weight, bias, dtype, pack)
-        return int8_linear(weight, bias, pack, model._int8, name)
+        return int8_linear(weight, bias, pack, int8, name)
 
     with torch.inference_mode(), without_autocast(tok.device):
         blocks = [
@@ -986,9 +1011,9 @@ def bind(model: TinyLM, pack: bool = False) -> Weights:
 def small_gelu(x: Tensor) -> Tensor:
     """Torch gives contiguous tensors to oneDNN, which takes longer to start than a small one takes to do."""
     size = x.numel()
-    if size > 2**14 or size % 2:
+    if size > 2**14 or size % 2 or not x.is_contiguous():
         return F.gelu(x)
-    return F.gelu(x.view(2, -1).T).T.view_as(x)
+    return F.gelu(x.as_strided((size // 2, 2), (1, size // 2))).as_strided(x.shape, x.stride())
 
 
 def float_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> Function:
@@ -1528,18 +1553,15 @@ def log_probabilities(
             start += stride
             first = end
 
-    read = model._reader()
-    device = model.tok.weight.device
+    score = model._scorer()
     done = 0
     total = sum(map(len, results))
     for members in similar_lengths([end - start for _, start, _, end in spans], 512):
         group = [spans[i] for i in members]
         windows = [texts[n][start:end] for n, start, _, end in group]
-        (batch,) = batches(windows, [end - first for *_, first, end in group], device)
+        (batch,) = batches(windows, [end - first for *_, first, end in group], model.tok.weight.device)
         targets = [token for n, _, first, end in group for token in texts[n][first + 1 : end + 1]]
-        with torch.no_grad(), without_autocast(device):
-            losses = F.cross_entropy(read(batch).float(), torch.tensor(targets, device=device), reduction="none")
-        values = iter(losses.neg().tolist())
+        values = iter(score(batch, targets))
         for n, _, first, end in group:
             results[n][first:end] = itertools.islice(values, end - first)
         done += len(targets)
@@ -1945,7 +1967,9 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
     if TOKENIZER_CONFIG in old:
         kept = {k: v for k, v in read_json(folder / TOKENIZER_CONFIG).items() if k == "auto_map" or not is_another}
         write_json(stage / TOKENIZER_CONFIG, kept | parse_json(TOKENIZER_CONFIG, new.get(TOKENIZER_CONFIG, b"{}")))
-    return list(old) if is_another else []
+    add_ons = [path.name.removesuffix("_tinyllm.py") for path in folder.glob("*_tinyllm.py")]
+    copies = [f"{name}/model.{name}" for name in add_ons]  # where an add-on keeps the weights in a form of its own
+    return copies + list(old) if is_another else copies
 
 
 @contextlib.contextmanager
@@ -1976,7 +2000,7 @@ def replace_files(folder: Path, stage: Path, check: Callable[[Path, Path], None]
         if check:
             check(folder, stage)
         outdated = reconcile(folder, stage) if (stage / WEIGHTS).exists() else []
-        names = sorted((str(path.relative_to(stage)) for path in sync(stage)), key=CONFIG.__eq__)
+        names = sorted((path.relative_to(stage).as_posix() for path in sync(stage)), key=CONFIG.__eq__)
         moves = [(folder / name, folder / LOCK / name) for name in dict.fromkeys([*reversed(names), *outdated])]
         moves += [(stage / name, folder / name) for name in names]
         for source, target in moves:

@@ -22,6 +22,7 @@ SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
 SHAPES = {
     "demo": (2048, 192, 6, 4, 768, 256),
     "29M": (8000, 512, 8, 8, 2048, 512),
+    "wide 15M": (32000, 288, 6, 6, 768, 256),
     "GPT-2": (50257, 768, 12, 12, 3072, 1024),
 }
 contestant: Contestant  # each process has one: the libraries' thread pools would get in each other's way
@@ -63,10 +64,11 @@ def medians(workload: str, workers: dict[str, ProcessPoolExecutor], options: arg
 
 
 def cell(name: str, figures: dict[str, float], unit: str) -> str:
-    """A figure and, for a peer, how many times better ours is at the same precision."""
+    """A figure and how many times better ours is at the same precision: the add-on, or for a baseline the file."""
     if name not in figures:
         return ""
-    ours = figures.get("ours int8" if re.search("int8|Q8", name) else "ours float32")
+    precision = "int8" if re.search("int8|Q8", name) else "float32"
+    ours = figures.get(f"ours {precision}" if name.startswith("baseline") else f"ours ONNX {precision}")
     text = f"{figures[name]:,.{int(figures[name] < 30)}f}"
     if name.startswith("ours") or not ours:
         return text
@@ -76,7 +78,7 @@ def cell(name: str, figures: dict[str, float], unit: str) -> str:
 def conditions(options: argparse.Namespace) -> dict[str, Any]:
     cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     features = [name for name in ("avx2", "avx512f", "avx512_vnni") if name in cpu.get("flags", "").split()]
-    packages = ("torch", "transformers", "ctranslate2", "llama-cpp-python")
+    packages = ("torch", "onnxruntime", "transformers", "ctranslate2", "llama-cpp-python")
     return {
         "cpu": f"{cpu.get('model name')}, family {cpu.get('cpu family')}, {', '.join(features)}",
         "threads": options.threads,

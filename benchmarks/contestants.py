@@ -69,6 +69,10 @@ class Ours(Contestant):
         return self.model.tokenizer.encode(self.model.complete(spell(prompt), count))
 
 
+class OursOnnx(Ours):
+    module = "onnx_tinyllm"
+
+
 class Baseline(Ours):
     """Another copy of the model file, such as an earlier release's."""
 
@@ -199,12 +203,14 @@ class LlamaCpp(Contestant):
 
 
 CONTESTANTS: dict[str, tuple[type[Contestant], str]] = {
+    "ours ONNX float32": (OursOnnx, "float32"),
     "ours float32": (Ours, "float32"),
     "baseline float32": (Baseline, "float32"),
     "uncached": (Uncached, "float32"),
     "transformers": (Transformers, "float32"),
     "CTranslate2 float32": (CTranslate2, "float32"),
     "llama.cpp F32": (LlamaCpp, "F32"),
+    "ours ONNX int8": (OursOnnx, "int8"),
     "ours int8": (Ours, "int8"),
     "baseline int8": (Baseline, "int8"),
     "CTranslate2 int8": (CTranslate2, "int8"),

@@ -6,6 +6,7 @@ Each document of FILE is scored after <|endoftext|>, cut at the window.
 import argparse
 import math
 
+import onnx_tinyllm
 from modeling_tinyllm import Options, Row, Score, TinyLM, read_text
 
 END = "<|endoftext|>"
@@ -43,15 +44,17 @@ def main() -> None:
         score = Score.of(logprobs, characters)
         change = math.expm1(score.loss - exact.loss)
         print(
-            f"{name:<28} perplexity {score.perplexity:.3f} ({change:+.2%}), {score.bits_per_char:.4f} bits a character"
+            f"{name:<28} perplexity {score.perplexity:.3f} ({change:+.2%}), {score.bits_per_char:.4f} bits a character",
+            flush=True,
         )
 
     exact = Score.of(scored(model), characters)
     print(f"{len(documents)} documents, {len(exact.logprobs):,} tokens")
     show("float32", exact.logprobs)
-    int8 = TinyLM.from_pretrained(options.folder, quantize="int8")
-    show("int8, token by token", token_by_token(int8, documents))
-    show("int8, score", scored(int8))
+    for name, kind in (("ONNX", onnx_tinyllm.TinyLM), ("torch", TinyLM)):
+        int8 = kind.from_pretrained(options.folder, quantize="int8")
+        show(f"{name} int8, score", scored(int8))
+        show(f"{name} int8, token by token", token_by_token(int8, documents))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ from modeling_tinyllm import TinyLM, Tokenizer
 HELP = "`python modeling_tinyllm.py --help` lists the command line's options."
 NEEDS_TOKENIZERS = "A tokenizer of this kind also needs `pip install tokenizers`."
 TOKEN_IDS = "This folder works on token ids. For text, add the `tokenizer.json` from training."
-ADD_ON_NOTES = {"transformers": "In transformers, load the folder with `trust_remote_code=True`."}
+ADD_ON_NOTES = {
+    "transformers": "In transformers, load the folder with `trust_remote_code=True`.",
+    "onnx": "For more speed, `pip install onnx onnxruntime` and import TinyLM from `onnx_tinyllm`.",
+}
 NOTE = "|".join(map(re.escape, (HELP, NEEDS_TOKENIZERS, TOKEN_IDS, *ADD_ON_NOTES.values())))
 
 NUMBER = r"[\d,]+"

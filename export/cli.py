@@ -31,6 +31,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--allow-padding", action="store_true", help="accept an embedding over 128 rows too long")
     add("--license", metavar="ID", help="the model card's licence, such as mit")
     add("--transformers", action="store_true", help="add the files that transformers needs")
+    add("--onnx", action="store_true", help="add the ONNX Runtime add-on, and onnx/model.onnx for other runtimes")
     add("--trust-checkpoint", action="store_true", help="open a pickled checkpoint on a torch older than 2.10")
     add("--force", action="store_true", help="replace the model in OUT; what you wrote in README.md is kept")
     add("--version", action="version", version=__version__)

@@ -33,6 +33,7 @@ class Options:
     dtype: str = "float32"
     license: str | None = None
     transformers: bool = False
+    onnx: bool = False
     trust_checkpoint: bool = False
     force: bool = False
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import safetensors
 import torch
 
-from modeling_tinyllm import read_json, read_text, staged, write_model
+from modeling_tinyllm import TinyLM, read_json, read_text, staged, write_model
 
-from .addons import add_transformers, wanted_add_ons
+from .addons import add_onnx, add_transformers, wanted_add_ons
 from .card import model_card
 from .options import Options
 from .prove import Conversion, prove
@@ -51,6 +51,10 @@ def stored_dtype(out: Path, inputs: list[Path], options: Options) -> torch.dtype
     return own
 
 
+def staged_files(stage: Path) -> list[str]:
+    return sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
+
+
 def write(conversion: Conversion, out: Path, inputs: list[Path], options: Options) -> Report:
     model = conversion.model
     dtype = stored_dtype(out, inputs, options)
@@ -60,16 +64,19 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
     add_ons = wanted_add_ons(out, options)
 
     def check_again(folder: Path, stage: Path) -> None:  # another export may have finished meanwhile
-        check_targets(folder, inputs, options, [path.name for path in stage.iterdir()])
+        check_targets(folder, inputs, options, staged_files(stage))
 
     with staged(out, check_again) as stage:
         write_model(stage, model, dtype)
         if "transformers" in add_ons:
             add_transformers(stage)
         proof = prove(stage, conversion, dtype)
+        facts = {"check": proof.text}
+        if "onnx" in add_ons:
+            facts["onnx"] = add_onnx(stage, TinyLM.from_pretrained(stage))
         old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
         if (card := model_card(model, options.license, add_ons, proof.max_error, old_card)) != old_card:
             (stage / CARD).write_text(card, "utf-8")
-        files = sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
+        files = staged_files(stage)
     shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)
-    return Report(out, files, model.config, proof.max_error, conversion.facts | {"shape": shape, "check": proof.text})
+    return Report(out, files, model.config, proof.max_error, conversion.facts | {"shape": shape} | facts)

@@ -1,8 +1,11 @@
+import contextlib
+import importlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+import unittest.mock
 import zipfile
 from pathlib import Path
 
@@ -10,8 +13,10 @@ import pytest
 import torch
 from reference import scramble
 
-from modeling_tinyllm import TinyLM
+import modeling_tinyllm
 
+# What `tiny` and `scripted` build. test_onnx.py runs the tests of generation, text and scoring again on its class.
+TinyLM = importlib.import_module(os.environ.get("TINYLM_MODULE", "modeling_tinyllm")).TinyLM
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SPECIALS = ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|eot|>"]
@@ -123,7 +128,21 @@ class Reads(torch.overrides.TorchFunctionMode):
 
     def __enter__(self):
         super().__enter__()
+        self.patches = contextlib.ExitStack()
+        if TinyLM is not modeling_tinyllm.TinyLM:
+            run = sys.modules[TinyLM.__module__].Run
+
+            def call(own, *args, honest=run.__call__):
+                result = honest(own, *args)
+                self.batches.append(own.ids.tolist())
+                return result
+
+            self.patches.enter_context(unittest.mock.patch.object(run, "__call__", call))
         return self.batches
+
+    def __exit__(self, *error):
+        self.patches.close()
+        return super().__exit__(*error)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.embedding and args[1] is self.table:
@@ -167,10 +186,10 @@ def auto_tokenizer(folder):
     return pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
 
 
-def peak_growth(setup, work, *args):
-    """How many bytes a new process's peak memory rises while it does the work."""
+def peak_growth(setup, work, *args, field="VmHWM"):
+    """How many bytes a new process's peak memory, or another field of its status, rises while it does the work."""
     if sys.platform != "linux":
         pytest.skip("reads /proc")
-    peak = "int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]) * 1024"
+    peak = f"int(re.search(r'{field}:\\s*(\\d+)', open('/proc/self/status').read())[1]) * 1024"
     code = f"import re, sys\n{setup}\nbefore = {peak}\n{work}\nprint({peak} - before)"
     return int(python("-c", code, *args).stdout.split()[-1])

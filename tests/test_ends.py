@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from helpers import edit_json, scripted, train_bpe
+from helpers import TinyLM, edit_json, scripted, train_bpe
 
-from modeling_tinyllm import TinyLM, Tokenizer
+from modeling_tinyllm import Tokenizer
 
 
 @pytest.fixture

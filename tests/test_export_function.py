@@ -48,5 +48,7 @@ def imported_names(pattern):
 
 
 def test_only_the_declared_names_of_the_model_file_are_used():
-    assert imported_names("export/**/*.py") == {name for names in modeling_tinyllm.SHARED.values() for name in names}
+    assert imported_names("export/**/*.py") | imported_names("onnx_tinyllm.py") == {
+        name for names in modeling_tinyllm.SHARED.values() for name in names
+    }
     assert not imported_names("examples/*.py")

@@ -165,7 +165,7 @@ def test_dropout_is_off_and_flags_are_kept(hooked):
     with pytest.raises(ZeroDivisionError):
         model.generate(IDS, 1)
     assert [module.training for module in model.modules()] == flags
-    assert set(vars(model)) == attributes and torch.is_grad_enabled()
+    assert set(vars(model)) - {"_sessions"} == attributes and torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("hooked", [False, True])

@@ -20,7 +20,7 @@ def site(tmp_path_factory):
     python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, "-w", tmp_path)
     wheel, site = next(tmp_path.glob("*.whl")), tmp_path / "site"
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert tops == {"modeling_tinyllm.py", "tinyllm_export"}
+    assert tops == {"modeling_tinyllm.py", "onnx_tinyllm.py", "tinyllm_export"}
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
     return site
 
@@ -31,7 +31,7 @@ def test_the_installed_wheel_exports_and_writes(model, site, tmp_path):
 
     torch.save(model.state_dict(), tmp_path / "run.pt")
     model.tokenizer.save(tmp_path / "tokenizer.json")
-    installed(site / "bin/tinyllm-export", "run.pt", "out", "--transformers")
+    installed(site / "bin/tinyllm-export", "run.pt", "out", "--transformers", "--onnx")
     text = installed(site / "bin/tinyllm", "Once", "--seed", 1, cwd=tmp_path / "out")
     assert text == f"Once{model.complete('Once', seed=1)}\n"
     assert installed("-c", "import modeling_tinyllm as m; print(m.__file__)").startswith(str(site))

@@ -2,9 +2,7 @@ import random
 
 import pytest
 import torch
-from helpers import IDS, seeded
-
-from modeling_tinyllm import TinyLM
+from helpers import IDS, TinyLM, seeded
 
 
 def with_logits(logits):

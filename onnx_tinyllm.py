@@ -1,0 +1,567 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["torch>=2.4", "safetensors[torch]>=0.4.3", "onnx>=1.17", "onnxruntime>=1.23"]
+# ///
+"""TinyLM, generating and scoring through ONNX Runtime. Keep it beside modeling_tinyllm.py.
+
+    from onnx_tinyllm import TinyLM  # the only line that changes
+
+From a shell: python onnx_tinyllm.py "Once upon a time".
+
+The graph is made from the model in memory, by running the model file's block on symbols. The sampler and the token
+loop are the model file's too. In shapes, B counts rows and T tokens.
+"""
+
+import copy
+import ctypes
+import dataclasses
+import functools
+import platform
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import modeling_tinyllm
+from modeling_tinyllm import (
+    Batch,
+    Block,
+    CachedStep,
+    Config,
+    Options,
+    Row,
+    Score,
+    Tokenizer,
+    bind,
+    decode,
+    draw,
+    has_vnni,
+    is_customised,
+    main,
+    rotation,
+)
+
+try:
+    import numpy as np
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+except ImportError as error:
+    advice = f"onnx_tinyllm needs {error.name}: pip install onnx onnxruntime"
+    raise (SystemExit if __name__ == "__main__" else ImportError)(advice) from None
+
+__all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
+
+Array = np.ndarray
+GUESSES = 7  # tokens that a draft runs ahead
+
+# ==== 1. The network as a graph ====
+
+
+class Value(NamedTuple):
+    """A tensor in a graph, with the two operations that a block does by itself."""
+
+    graph: "Graph"
+    name: str
+
+    def __add__(self, other: Any) -> "Value":  # type: ignore[override]
+        return self.graph.op("Add", self, other)
+
+    def __getitem__(self, keep: Any) -> "Value":  # type: ignore[override]
+        return self.graph.op("GatherND", self, keep)
+
+
+class Graph:
+    """A graph under construction. Its layers use only standard operators."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config: Config = model.config
+        self.head_size = self.config.d_model // self.config.n_head
+        self.nodes: list[Any] = []
+        self.constants: dict[str, Array] = {}
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
+
+    def input(self, name: str, dtype: Any, *shape: int | str) -> Value:
+        self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+        return Value(self, name)
+
+    def output(self, name: str, *shape: int | str) -> str:
+        self.outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        return name
+
+    def name_of(self, value: Any) -> str:
+        if value is None or isinstance(value, Value):
+            return value.name if value else ""
+        if isinstance(value, Tensor):
+            value = array(value)
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = np.asarray(value, np.float32 if type(value) is float else None, order="C")
+        return name
+
+    def op(self, kind: str, *inputs: Any, names: tuple[str, ...] = (), **attributes: Any) -> Value:
+        domain, _, kind = kind.rpartition(".")
+        names = names or (f"{kind}{len(self.nodes)}",)
+        self.nodes.append(helper.make_node(kind, map(self.name_of, inputs), names, domain=domain, **attributes))
+        return Value(self, names[0])
+
+    def norm(self, module: Any, x: Value) -> Value:
+        if isinstance(module, nn.LayerNorm):
+            return self.op("LayerNormalization", x, module.weight, module.bias, epsilon=float(module.eps))
+        if module is None:
+            return x
+        mean_square = self.op("ReduceMean", self.op("Pow", x, 2.0), [-1])
+        return self.op("Mul", self.op("Div", x, self.op("Sqrt", mean_square + float(module.eps))), module.weight)
+
+    def linear(self, weight: Array, bias: Array | None, x: Value, name: str) -> Value:
+        y = self.op("MatMul", x, weight.T)
+        return y if bias is None else y + bias
+
+    def activation(self, x: Value) -> Value:
+        if self.config.gated_mlp:
+            names = (f"gate{len(self.nodes)}", f"up{len(self.nodes)}")
+            x = self.op("Split", x, names=names, axis=-1, num_outputs=2)
+        if self.config.activation == "silu":
+            x = self.op("Mul", x, self.op("Sigmoid", x))
+        elif self.config.activation == "relu":
+            x = self.op("Relu", x)
+        else:
+            x = self.op("Gelu", x, approximate="tanh" if self.config.activation == "gelu_tanh" else "none")
+        return self.op("Mul", x, Value(self, names[1])) if self.config.gated_mlp else x
+
+    def attention_layers(self, attention: Any) -> list[tuple[Array, Array | None]]:
+        """The weights and biases on either side of attention."""
+        out = attention.out_proj
+        return [(array(attention.in_proj_weight), array(attention.in_proj_bias)), (array(out.weight), array(out.bias))]
+
+    def rotary_tables(self) -> tuple[Array, Array]:
+        """The cosines and the sines, (position, head size / 2): what a rotation makes of 1 paired with 0."""
+        ones = (torch.arange(self.head_size) < self.head_size // 2).float()
+        turned = rotation(torch.arange(self.model.block_size), self.head_size, self.config.rope_theta)(ones)
+        cos, sin = turned[:, 0, 0].chunk(2, 1)
+        return array(cos), array(sin)
+
+    def logits(self, ids: Value, positions: Value, attend: Callable[[int, Value], Value], keep: Any = None) -> Value:
+        model = self.model
+        x: Any = self.op("Gather", model.tok.weight, ids)
+        if model.pos is not None:
+            x = x + self.op("Gather", model.pos.weight, positions)
+        for n, layer in enumerate(model.blocks.layers):
+            qkv, out = self.attention_layers(layer.self_attn)
+            steps: list[Any] = [
+                functools.partial(self.norm, layer.norm1),
+                functools.partial(self.linear, *qkv, name=f"{n}.qkv"),
+                functools.partial(self.linear, *out, name=f"{n}.out"),
+                functools.partial(self.norm, layer.norm2),
+                functools.partial(self.linear, array(layer.linear1.weight), array(layer.linear1.bias), name=f"{n}.up"),
+                self.activation,
+                functools.partial(
+                    self.linear, array(layer.linear2.weight), array(layer.linear2.bias), name=f"{n}.down"
+                ),
+                layer.norm_first,
+            ]
+            is_last = n == len(model.blocks.layers) - 1
+            x = Block(*steps).run(x, functools.partial(attend, n), keep if is_last else None)  # type: ignore[arg-type]
+        x = self.norm(model.blocks.norm, x)
+        return self.linear(array(model.head.weight), array(model.head.bias), x, name="head")
+
+    def proto(self, outside: dict[str, Array]) -> Any:
+        """The ONNX model. The constants in `outside` are left out, for the runtime to be handed."""
+        tensors = []
+        for name, value in self.constants.items():
+            if name in outside:
+                kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+                tensors.append(TensorProto(name=name, data_type=kind, dims=value.shape, data_location="EXTERNAL"))
+                tensors[-1].external_data.add(key="location", value="memory")
+            else:
+                tensors.append(numpy_helper.from_array(value, name))
+        graph = helper.make_graph(self.nodes, "TinyLM", self.inputs, self.outputs, tensors)
+        domains = {node.domain for node in self.nodes}
+        versions = [helper.make_opsetid(domain, 1 if domain else 20) for domain in domains]
+        return helper.make_model(graph, opset_imports=versions, ir_version=9)
+
+
+def array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().float().numpy()
+
+
+# ==== 2. The graph for ONNX Runtime's own kernels ====
+
+
+class FastGraph(Graph):
+    """Tokens (B, T) and a cache, which is updated in place, to the logits at `keep`, and their scores if asked."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        super().__init__(model)
+        self.precision = precision
+        self.inputs_seen = {} if precision == "float32" else sizes_of_inputs(model)
+        is_rotary = model.pos is None
+        self.padded_size = round_up(self.head_size, 16 if is_rotary else 8)  # what the attention kernel takes
+        ids = self.input("ids", np.int64, "B", "T")
+        positions = self.input("positions", np.int64, "B", "T")
+        keep = self.input("keep", np.int64, 1, "kept", 2)
+        ends = self.input("ends", np.int32, "B")  # each row's last position
+        length = self.input("length", np.int32, 1)  # the furthest of those, plus one
+        targets = self.input("targets", np.int64, 1, "scored", 1)
+        rotary: list[Any] = [None, None]
+        if is_rotary:
+            padding = ((0, 0), (0, (self.padded_size - self.head_size) // 2))
+            rotary = [Value(self, self.name_of(np.pad(table, padding))) for table in self.rotary_tables()]
+
+        # A sink that takes no attention changes no result, but selects the kernel that is faster on short texts.
+        sink = Value(self, self.name_of(np.full(self.config.n_head, -1e30, np.float32)))
+
+        def attend(layer: int, qkv: Value) -> Value:
+            shape = ("B", self.config.n_head, "room", self.padded_size)
+            past = [self.input(f"past{2 * layer + n}", np.float32, *shape) for n in range(2)]
+            names = (f"mixed{layer}", *(self.output(f"present{2 * layer + n}", *shape) for n in range(2)))
+            inputs = (qkv, None, None, *past, ends, length, *rotary, None, None, sink)
+            heads = {"num_heads": self.config.n_head, "kv_num_heads": self.config.n_head}
+            scale = self.head_size**-0.5
+            return self.op(
+                "com.microsoft.GroupQueryAttention", *inputs, names=names, scale=scale, do_rotary=is_rotary, **heads
+            )
+
+        self.logits(ids, positions, attend, keep)
+        self.nodes[-1].output[0] = self.output("logits", 1, "kept", self.config.vocab_size)
+        branches = {
+            "then_branch": branch(
+                helper.make_node("LogSoftmax", ["logits"], ["logprobs"], axis=2),
+                helper.make_node("GatherElements", ["logprobs", targets.name], ["picked"], axis=2),
+            ),
+            "else_branch": branch(helper.make_node("Cast", [targets.name], ["none"], to=TensorProto.FLOAT)),
+        }
+        self.op("If", self.input("scoring", np.bool_, 1), names=(self.output("scores", 1, "scored", 1),), **branches)
+
+    def attention_layers(self, attention: Any) -> list[tuple[Array, Array | None]]:
+        """Each head is filled up with zeros, half by half, so that rotary pairs stay half a head apart."""
+        (qkv, qkv_bias), (out, out_bias) = super().attention_layers(attention)
+        if self.padded_size == self.head_size:
+            return [(qkv, qkv_bias), (out, out_bias)]
+        places = np.arange(self.head_size)
+        places[self.head_size // 2 :] += (self.padded_size - self.head_size) // 2
+
+        def pad(rows: Any) -> Array:
+            heads = rows.reshape(-1, self.head_size, *rows.shape[1:])
+            padded = np.zeros((len(heads), self.padded_size, *rows.shape[1:]), np.float32)
+            padded[:, places] = heads
+            return padded.reshape(-1, *rows.shape[1:])
+
+        return [(pad(qkv), pad(qkv_bias)), (pad(out.T).T, out_bias)]
+
+    def linear(self, weight: Array, bias: Array | None, x: Value, name: str) -> Value:
+        if self.precision == "float32":
+            y = self.op("com.microsoft.FusedMatMul", x, weight, transB=1)
+        else:
+            sizes = self.inputs_seen[name]
+            is_even = np.median(sizes.max(1) / (sizes.mean(1) + 1e-30)) < 10  # noise gives 4
+            if name == "head" and not is_even:
+                y = self.int8_but_for(np.argsort(-sizes.mean(0))[:16], weight, x)
+            elif is_even and self.precision == "int8 by row":
+                y = self.int8_by_row(weight, x)
+            else:
+                y = self.int8_by_block(weight, x)
+        return y if bias is None or not bias.any() else y + bias
+
+    def int8_by_row(self, weight: Array, x: Value) -> Value:
+        """A scale for each token and one for each output. For many tokens it is the faster of the two."""
+        values, scales = quantize(weight, 63)  # 7 bits: without VNNI, sums of 8 saturate
+        largest = self.op("ReduceMax", self.op("Abs", x), [-1])
+        x = self.op("QuantizeLinear", self.op("Div", x, largest), 1 / 127, np.uint8(128))
+        return self.op("com.microsoft.MatMulIntegerToFloat", x, values.T, largest, scales / 127, np.uint8(128))
+
+    def int8_by_block(self, weight: Array, x: Value) -> Value:
+        """A scale for each run of inputs, for layers where a few inputs dwarf the rest."""
+        outputs, inputs = weight.shape
+        size = 128
+        if inputs % size:
+            weight = np.pad(weight, ((0, 0), (0, -inputs % size)))
+        values, scales = quantize(weight.reshape(outputs, -1, size), 127)
+        values = values.view(np.uint8)
+        values += 128
+        sizes = {"K": inputs, "N": outputs, "block_size": size}
+        return self.op("com.microsoft.MatMulNBits", x, values, scales, bits=8, accuracy_level=4, **sizes)
+
+    def int8_but_for(self, largest: Array, weight: Array, x: Value) -> Value:
+        """The head suffers most, so its largest inputs stay in float."""
+        others = np.ones(weight.shape[1], np.float32)
+        others[largest] = 0
+        exact = self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T)
+        return self.int8_by_block(weight * others, self.op("Mul", x, others)) + exact
+
+
+def sizes_of_inputs(model: Any) -> dict[str, Array]:
+    """How large each input of each matrix is, (tokens, inputs), on a fixed run of tokens."""
+    sizes = {}
+
+    def watched(name: str, linear: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        def run(x: Tensor) -> Tensor:
+            sizes[name] = x.abs().numpy()
+            return linear(x)
+
+        return run
+
+    weights = bind(model)
+    for n, block in enumerate(weights.blocks):
+        linears: Any = {role: watched(f"{n}.{role}", getattr(block, role)) for role in ("qkv", "out", "up", "down")}
+        weights.blocks[n] = block._replace(**linears)
+    positions = torch.arange(min(16, model.block_size))[None]
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        decode(
+            weights._replace(head=watched("head", lambda x: x)), (positions * 37 + 262) % model.vocab_size, positions
+        )
+    return sizes
+
+
+def branch(*nodes: Any) -> Any:
+    result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
+    return helper.make_graph(nodes, result.name, [], [result])
+
+
+def round_up(number: int, step: int) -> int:
+    return number + -number % step
+
+
+def quantize(weight: Array, top: int) -> tuple[Array, Array]:
+    """Integers up to `top`, and a scale for each run of the last axis. In slices, to need little memory."""
+    values = np.empty(weight.shape, np.int8)
+    scales = np.empty(weight.shape[:-1], np.float32)
+    for start in range(0, len(weight), 64):
+        part = slice(start, start + 64)
+        scales[part] = np.abs(weight[part]).max(-1, initial=1e-30) / top
+        values[part] = np.rint(weight[part] / scales[part][..., None])
+    return values, scales
+
+
+def is_large(model: Any) -> bool:
+    """Whether a step is bound by reading the weights."""
+    return sum(parameter.numel() for parameter in model.parameters()) > 8_000_000
+
+
+class Session:
+    """A graph, ready to run. Threads may share it."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        graph = FastGraph(model, precision)
+        self.cache_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
+        self.vocab_size = model.config.vocab_size
+        large = {name: value for name, value in graph.constants.items() if value.size > 1024}
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}
+        settings = onnxruntime.SessionOptions()
+        settings.add_external_initializers(list(values), list(values.values()))  # it copies or packs these
+        self.table = values.get(graph.nodes[0].input[0])  # but can read the embedding where it lies
+        if self.table:
+            settings.add_initializer(graph.nodes[0].input[0], self.table)
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.log_severity_level = 3
+        settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        # A thread that waits for work spins, against those of other sessions. A small model has no time to wake one.
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "100" if is_large(model) else "1000")
+        source = graph.proto(large).SerializeToString()
+        self.runtime = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
+
+    def new_cache(self, rows: int, length: int) -> Array:
+        layers, two, heads, size = self.cache_shape
+        return np.zeros((layers, two, rows, heads, length, size), np.float32)
+
+
+class Run:
+    """A session bound to arrays: write into the inputs, call it, and read the outputs."""
+
+    def __init__(self, session: Session, cache: Array, B: int, T: int, keep: Array, targets: Any = ()) -> None:
+        self.session = session
+        self.cache = cache
+        self.ids = np.zeros((B, T), np.int64)
+        self.positions = np.zeros((B, T), np.int64)
+        self.ends = np.zeros(B, np.int32)
+        self.length = np.zeros(1, np.int32)
+        self.keep = np.stack(np.divmod(keep, T), 1)[None]
+        self.targets = np.array(targets, np.int64).reshape(1, -1, 1)
+        self.scoring = np.array([len(targets) > 0])
+        self.scores = np.empty(self.targets.shape, np.float32)
+        self.logits = np.empty((1, len(keep), session.vocab_size), np.float32)
+        self.result = torch.from_numpy(self.logits[0])
+
+        self.binding = session.runtime.io_binding()
+        names = ("ids", "positions", "ends", "length", "keep", "targets", "scoring")
+        inputs = {name: getattr(self, name) for name in names}
+        outputs = {"logits": self.logits, "scores": self.scores}
+        for n, part in enumerate(part for layer in cache for part in layer):
+            inputs[f"past{n}"] = outputs[f"present{n}"] = part[:B]
+        for attach, arrays in ((self.binding.bind_input, inputs), (self.binding.bind_output, outputs)):
+            for name, value in arrays.items():
+                attach(name, "cpu", 0, value.dtype.type, value.shape, value.ctypes.data)
+
+    def __call__(self, ids: Any, starts: list[int]) -> Tensor:
+        """The logits after these ids, of which each row's first stands at its `start`."""
+        T = self.ids.shape[1]
+        self.ids[:] = ids
+        self.ends[:] = starts
+        if T > 1:
+            self.positions[:] = self.ends[:, None] + np.arange(T)
+            self.ends += T - 1
+        else:
+            self.positions[:, 0] = self.ends
+        self.length[0] = max(starts) + T
+        self.session.runtime.run_with_iobinding(self.binding)
+        return self.result
+
+
+def read(session: Session, batch: Batch, cache: Array, targets: Any = ()) -> Run:
+    B, T = batch.ids.shape
+    run = Run(session, cache, B, T, batch.keep.numpy(), targets)
+    run(batch.ids.numpy(), [0] * B)
+    return run
+
+
+# ==== 3. Steps for the model file's token loop ====
+
+
+class OnnxStep(CachedStep):
+    def __init__(self, sessions: list[Session], rows: list[Row], options: Options) -> None:
+        self.session = sessions[0]  # for whole windows
+        self.stepper = sessions[-1]  # for one token a row
+        self.runs: dict[Any, Run] = {}
+        self.device = torch.device("cpu")
+        self.open(rows, options)
+
+    def new_cache(self, rows: int, length: int) -> Array:
+        return self.session.new_cache(rows, length)
+
+    def read(self, batch: Batch, cache: Array) -> Tensor:
+        return read(self.session, batch, cache).result
+
+    def bound(self, session: Session, B: int, T: int) -> Run:
+        run = self.runs.get((session, T))
+        if run is None or run.cache is not self.cache or len(run.ids) != B:
+            run = self.runs[session, T] = Run(session, self.cache, B, T, np.arange(B * T))
+        return run
+
+    def advance(self, rows: list[Row], length: int) -> Tensor:
+        run = self.bound(self.stepper, len(rows), 1)
+        return run([row.window[-1:] for row in rows], [len(row.window) - 1 for row in rows])
+
+
+class DraftedStep(OnnxStep):
+    """For one row. The int8 graph guesses the next tokens, with a copy of the random generator, and one float32 run
+    checks them all for little more than the cost of one. The loop sees only float32 logits, so no token changes."""
+
+    def __init__(self, sessions: list[Session], rows: list[Row], options: Options) -> None:
+        super().__init__(sessions, rows, options)
+        self.options = options
+        self.guessing = dataclasses.replace(options, generator=torch.Generator())
+        self.ahead: list[tuple[int, int, Tensor]] = []  # a window's length, its last token, and the logits after it
+
+    def read(self, batch: Batch, cache: Array) -> Tensor:
+        self.ahead = []
+        return super().read(batch, cache)
+
+    def advance(self, rows: list[Row], length: int) -> Tensor:
+        (row,) = rows
+        if not self.ahead or self.ahead[0][:2] != (length, row.window[-1]):
+            tokens = self.guess(row, length)
+            logits = self.bound(self.session, 1, len(tokens))([tokens], [length - 1])
+            self.ahead = [(length + n, token, logits[n : n + 1]) for n, token in enumerate(tokens)]
+        return self.ahead.pop(0)[2]
+
+    def guess(self, row: Row, length: int) -> list[int]:
+        """The row's newest token, and those that are likely to follow."""
+        count = min(GUESSES, self.cache.shape[4] - length, self.options.max_new_tokens - len(row.ids) - 1)
+        assert self.guessing.generator
+        self.guessing.generator.set_state((self.options.generator or torch.default_generator).get_state())
+        twin = copy.copy(row)
+        twin.seen = set(row.seen)
+        tokens = row.window[-1:]
+        while len(tokens) <= count and tokens[-1] not in self.options.ends:
+            logits = self.bound(self.stepper, 1, 1)([tokens[-1:]], [length + len(tokens) - 2])
+            tokens += draw(logits, [twin], self.guessing, alone=True)
+            twin.seen.add(tokens[-1])
+        return tokens
+
+
+def topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Torch's would wake its own threads for a batch, and they would then spin against the runtime's."""
+    values = logits.numpy()
+    rows = np.arange(len(values))[:, None]
+    tokens = np.argpartition(values, -k, 1)[:, -k:]
+    tokens = tokens[rows, np.argsort(-values[rows, tokens], 1)]
+    return torch.from_numpy(values[rows, tokens]), torch.from_numpy(tokens)
+
+
+# ==== 4. TinyLM ====
+
+BUILDING = threading.Lock()
+
+
+def fingerprint(model: "TinyLM") -> list[Any]:
+    """What the sessions were made from, in one pass over the weights. Summing in rows of a prime length makes the
+    sums depend on where each number stands."""
+    marks: list[Any] = [model.config, model.block_size, model.tok.weight.data_ptr(), torch.get_num_threads()]
+    for parameter in model.parameters():
+        data = parameter.detach().reshape(-1).view(torch.uint8).numpy()
+        whole = len(data) - len(data) % (8 * 1021)
+        if whole:
+            marks.append(data[:whole].view(np.uint64).reshape(-1, 1021).sum(0).tobytes())
+        marks.append(data[whole:].tobytes())
+    return marks
+
+
+def release_memory() -> None:
+    """glibc would keep what building a session has freed, half as much again as the weights."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class TinyLM(modeling_tinyllm.TinyLM):
+    """A changed module, float64 and other devices than the CPU take the model file's own paths."""
+
+    _sessions: tuple[list[Any], dict[str, Session]] = ([], {})
+
+    def _ready(self, *precisions: str) -> list[Session] | None:
+        """A session for each precision, made anew if a weight has changed."""
+        if is_customised(self) or not self.tok.weight.is_cpu or self.tok.weight.dtype == torch.float64:
+            return None
+        marks = fingerprint(self)
+        with BUILDING:
+            if marks != self._sessions[0]:
+                self._sessions = (marks, {})
+            sessions = self._sessions[1]
+            for precision in precisions:
+                if precision not in sessions:
+                    sessions[precision] = Session(self, precision)
+                    release_memory()
+            return [sessions[precision] for precision in precisions]
+
+    def _step(self, rows: list[Row], options: Options) -> Any:
+        is_int8 = self._int8 is not None
+        on_cpu = options.generator is None or options.generator.device.type == "cpu"
+        drafts = not is_int8 and len(rows) == 1 and options.max_new_tokens >= 16 and on_cpu and is_large(self)
+        if is_int8:  # the kernel follows the CPU and never the batch, so that a row's result is its own
+            sessions = self._ready("int8 by row", "int8 by block" if has_vnni() else "int8 by row")
+        else:
+            sessions = self._ready("float32", "int8 by block" if drafts else "float32")
+        if sessions is None:
+            return super()._step(rows, options)
+        if drafts:
+            return DraftedStep(sessions, rows, options)
+        options.topk = topk if len(rows) > 1 else torch.topk
+        return OnnxStep(sessions, rows, options)
+
+    def _scorer(self) -> Callable[[Batch, list[int]], list[float]]:
+        sessions = self._ready("float32" if self._int8 is None else "int8 by row")
+        if sessions is None:
+            return super()._scorer()
+        (session,) = sessions
+        return lambda batch, targets: (
+            read(session, batch, session.new_cache(*batch.ids.shape), targets).scores.ravel().tolist()
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_sessions"}
+
+
+if __name__ == "__main__":
+    sys.exit(main(cls=TinyLM))
