@@ -18,6 +18,7 @@ In shapes, B counts rows and T tokens.
 """
 
 import argparse
+import bisect
 import contextlib
 import dataclasses
 import errno
@@ -49,14 +50,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-__version__ = "0.1.0"
-__all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
+__version__ = "0.2.0"
+__all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
 # All that export and the add-ons may use besides. These names can change between releases.
 SHARED = {
     "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
     "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "has_vnni", "is_customised"),
     "settings": ("as_list", "assemble", "check_fit", "describe", "end_setting", "find_settings", "settle"),
-    "tokenizers": ("BYTE_OF",),
+    "tokenizers": ("BYTE_OF", "HARNESS_CHAT"),
     "files": ("local_folder", "read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
     "commands": ("main", "run_command"),
 }
@@ -415,6 +416,7 @@ class Options:
     generator: torch.Generator | None = None
     ends: frozenset[int] = frozenset()
     banned: Tensor | None = None
+    details: bool = False
     topk: Callable[[Tensor, int], Any] = torch.topk
 
     def __post_init__(self) -> None:
@@ -472,6 +474,10 @@ def draw(logits: Tensor, rows: list["Row"], options: Options, alone: bool) -> li
         logits = logits.float()
     if options.banned is not None:
         logits.index_fill_(1, options.banned, -math.inf)
+    if not rows[0].ids:
+        for row, own in zip(rows, logits, strict=True):
+            if row.banned_first is not None:
+                own.index_fill_(0, row.banned_first, -math.inf)
     if (penalty := options.repetition_penalty) != 1:
         for row, own in zip(rows, logits, strict=True):
             seen = torch.tensor(list(row.seen), device=logits.device)
@@ -507,7 +513,11 @@ class Row:
         self.window = prompt[-block_size:]  # what the model sees
         self.is_cached = False  # whether the last step saw all of the window but its newest token
         self.seen = set(prompt)
+        self.prompt_length = len(prompt)
+        self.prompt_tokens = len(self.window)  # how much of it is used
+        self.banned_first: Tensor | None = None
         self.ids: list[int] = []  # the new tokens
+        self.logprobs: list[float] = []
         self.pieces: list[str] = []  # and their text
         self.text: Detokenizer | None = None
         self.stops = StopMatcher([])
@@ -532,9 +542,12 @@ def token_loop(step: Step, rows: list[Row], options: Options) -> Iterator[None]:
     while live:
         logits = step(live)
         with torch.inference_mode():  # not across the pause, which would change the caller's mode
+            logprobs = logits.float().log_softmax(1) if options.details else None
             tokens = draw(logits, live, options, alone=len(rows) == 1)
-        for row, token in zip(live, tokens, strict=True):
+        for place, (row, token) in enumerate(zip(live, tokens, strict=True)):
             row.append(token, options.slide)
+            if logprobs is not None:
+                row.logprobs.append(float(logprobs[place, token]))
             if token in options.ends:
                 row.finish_reason = "stop"
             elif len(row.ids) == options.max_new_tokens:
@@ -616,7 +629,7 @@ def forward_step(model: Network, rows: list[Row]) -> Tensor:
 # ==== 6. TinyLM: the public class ====
 
 Model = TypeVar("Model", bound="TinyLM")
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Settings]
 Progress = Callable[[int, int], None]
 TEXT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "generator", "stop", "slide")
 
@@ -626,6 +639,7 @@ class TinyLM(Network):
 
     `complete`, `stream` and `chat` take these options: temperature=0.8 (0 is greedy), top_k=40, top_p, min_p,
     repetition_penalty, seed or generator, stop (a string or several) and slide (default: a quarter of the window).
+    With `details=True`, `complete` and `chat` give a `Completion` in place of each text.
     """
 
     _tokenizer: "Tokenizer | Files | None" = None  # files until first used: token ids need no readable tokenizer
@@ -747,32 +761,43 @@ class TinyLM(Network):
     def complete(self, prompt: str | list[str], max_new_tokens: int = 200, **options: Any) -> Any:
         """The text that follows the prompt, or a list of them for a list of prompts."""
         many = isinstance(prompt, list | tuple)
-        prompts = [self._encode(text, "prompt", 1) for text in (prompt if many else [prompt])]
+        prompts = [check_text("the prompt", text) for text in (prompt if many else [prompt])]
         rows, checked = self._text_rows(prompts, max_new_tokens, options)
         for _ in self._run(rows, checked):
             pass
-        texts = ["".join(row.pieces) for row in rows]
-        return texts if many else texts[0]
+        results = [result_of(row, "".join(row.pieces), checked.details) for row in rows]
+        return results if many else results[0]
 
     def stream(self, prompt: str | Messages, max_new_tokens: int = 200, **options: Any) -> Iterator[str]:
         """`complete` for a string or `chat` for messages, in pieces as they come."""
-        return (piece for piece in self._pieces(prompt, max_new_tokens, options) if piece)
+        if options.get("details"):
+            raise ValueError("stream gives only text: ask complete or chat for details")
+        _, pieces = self._pieces(prompt, max_new_tokens, options)
+        return (piece for piece in pieces if piece)
 
-    def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Any) -> str:
-        """The assistant's reply to [{"role": "user" or "assistant", "content": text}, ...]."""
-        return "".join(self.stream(check_messages(messages), max_new_tokens, **options))
+    def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Any) -> Any:
+        """The assistant's reply to [{"role": "system", "user" or "assistant", "content": text}, ...]."""
+        row, pieces = self._pieces(plain_messages(messages), max_new_tokens, options)
+        return result_of(row, "".join(pieces), options.get("details", False))
 
-    def score(self, text: str | list[str], *, stride: int | None = None, progress: Progress | None = None) -> Any:
-        """A `Score` for a text of any length, or a list for a list. Windows move on by `stride` tokens (default: half
-        a window). `progress` is called with the tokens done and their total."""
+    def encode_chat(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        """A whole conversation's ids, and a mask that is true on each reply and its end token, for fine-tuning."""
+        return ChatFormat(self._required_tokenizer()).with_mask(plain_messages(messages))
+
+    def score(
+        self, text: str | list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
+    ) -> Any:
+        """A `Score` for a text of any length, or a list for a list. The `context` is read first, and not scored.
+
+        Windows move on by `stride` tokens (default: half a window). `progress` gets the tokens done and their total.
+        """
         many = isinstance(text, list | tuple)
-        texts: Sequence[Any] = text if many else [text]
-        encoded = [self._encode(one, "text to score", 2) for one in texts]
+        tokenizer = self._required_tokenizer()
+        texts = [scored_text(tokenizer, context, one) for one in (text if many else [text])]
         stride = max(1, self.block_size // 2) if stride is None else stride
         check_integer("stride", stride, 1, self.block_size)
-        scores = []
-        for n, logprobs in enumerate(log_probabilities(self, encoded, stride, progress)):
-            scores.append(Score.of(logprobs, scored_characters(self._required_tokenizer(), texts[n], encoded[n][0])))
+        logprobs = log_probabilities(self, texts, stride, progress)
+        scores = [Score.of(own, one.characters) for own, one in zip(logprobs, texts, strict=True)]
         return scores if many else scores[0]
 
     def _step(self, rows: list[Row], options: Options) -> Step:
@@ -803,42 +828,41 @@ class TinyLM(Network):
             group = [rows[n] for n in members]
             yield from token_loop(self._step(group, options), group, options)
 
-    def _pieces(self, prompt: str | Messages, max_new_tokens: int, options: Settings) -> Iterator[str]:
-        """A piece of text for each token, maybe empty."""
-        if isinstance(prompt, str):
-            ids = self._encode(prompt, "prompt", 1)
-        else:
-            ids = chat_prompt(self._required_tokenizer(), prompt, self.block_size)
-        (row,), checked = self._text_rows([ids], max_new_tokens, options)
+    def _pieces(self, prompt: str | Messages, max_new_tokens: int, options: Settings) -> tuple[Row, Iterator[str]]:
+        """One prompt's row, and a piece of text for each token, maybe empty."""
+        prompt = prompt if isinstance(prompt, str) else plain_messages(prompt)
+        (row,), checked = self._text_rows([prompt], max_new_tokens, options)
         pieces = (row.pieces[-1] for _ in self._run([row], checked))
-        return pieces if isinstance(prompt, str) else stripped(pieces)
+        return row, pieces if isinstance(prompt, str) else stripped(pieces)
 
-    def _text_rows(self, prompts: list[list[int]], max_new_tokens: int, given: Settings) -> tuple[list[Row], Options]:
-        """Rows that turn their tokens into text, and the text methods' options, checked."""
+    def _text_rows(self, prompts: Sequence[Any], max_new_tokens: int, given: Settings) -> tuple[list[Row], Options]:
+        """Rows that turn their tokens into text, for strings or for one conversation, and their options, checked."""
         tokenizer = self._required_tokenizer()
+        device = self.tok.weight.device
+        chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
         sampling = dict(given)
-        stops, stop_ids = split_stops(tokenizer, sampling.pop("stop", None))
+        stops, stop_ids = split_stops(tokenizer, as_list(sampling.pop("stop", None)) + (chat.stops() if chat else []))
         options = text_options(sampling, max_new_tokens, self.block_size)
         options.ends = frozenset([*tokenizer.end_ids, *as_list(self.config.eos_token_id), *stop_ids])
         if lacking := tokenizer.lacking(self.vocab_size):
-            options.banned = torch.tensor(lacking, device=self.tok.weight.device)
+            options.banned = torch.tensor(lacking, device=device)
         hidden = options.ends | tokenizer.special_ids
-        rows = [Row(prompt, self.block_size) for prompt in prompts]
-        for row in rows:
+        rows = []
+        for prompt in prompts:
+            ids, owes_a_space = (chat.prompt(prompt, self.block_size), False) if chat else prompt_ids(tokenizer, prompt)
+            row = Row(ids, self.block_size)
             row.text = Detokenizer(tokenizer, row.window, hidden)
             row.stops = StopMatcher(stops)
+            if owes_a_space:
+                row.text.known_start = " "
+                row.banned_first = None if tokenizer._unspaced is None else tokenizer._unspaced.to(device)
+            rows.append(row)
         return rows, options
 
     def _required_tokenizer(self) -> "Tokenizer":
         if self.tokenizer is None:
             raise ValueError(f"this model has no tokenizer: {self._why_no_tokenizer}")
         return self.tokenizer
-
-    def _encode(self, text: Any, name: str, at_least: int) -> list[int]:
-        ids = self._required_tokenizer().encode_prompt(check_text(f"the {name}", text))
-        if len(ids) < at_least:
-            raise ValueError(f"the {name} {text!r} is {'too short' if ids else 'empty'}: it needs {at_least}+ tokens")
-        return ids
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Record what shapes cannot show: as metadata, and where a default would be wrong also as a tensor of JSON
@@ -985,7 +1009,7 @@ def bind(model: Network, int8: dict[str, Int8] | None = None, pack: bool = False
 
     def linear(name: str, weight: Tensor, bias: Tensor | None) -> Function:
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32:
+        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32 or weight.numel() < 2**16:
             return float_linear(weight, bias, dtype, pack)
         return int8_linear(weight, bias, pack, int8, name)
 
@@ -1143,17 +1167,32 @@ class Tokenizer:
         self._codec.special |= self.vocab.keys() & CONTROL_TOKENS
         self.special_ids = {self.vocab[token] for token in self._codec.special}
 
-        self.files = {**(companions or {}), TOKENIZER: self.source}
-        stated = parse_json(TOKENIZER_CONFIG, self.files.get(TOKENIZER_CONFIG, b"{}")).get("eos_token")
-        names = [stated.get("content") if isinstance(stated, dict) else stated, *END_TOKENS]
-        ends = [self.vocab[name] for name in names if name in self.vocab] + self._codec.suffix[:1]
-        ends += as_list(parse_json(GENERATION_CONFIG, self.files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id"))
+        self._companions = files = companions or {}
+        settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
+        named = {name: token for name, token in settings.items() if name.endswith("_token")}
+        self._named = {
+            name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
+        }
+        self.chat_template = files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else settings.get("chat_template")
+        if isinstance(self.chat_template, list):
+            self.chat_template = {entry["name"]: entry["template"] for entry in self.chat_template}.get("default")
+        ends = [self.vocab[token] for token in (self._named.get("eos_token"), *END_TOKENS) if token in self.vocab]
+        ends += self._codec.suffix[:1]
+        ends += as_list(parse_json(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id"))
         self.end_ids = [i for i in dict.fromkeys([*ends, self.vocab.get("<|eot|>")]) if i in self._ids]
         self.eos_token_id = next((i for i in ends if i in self._ids), None)
+        if self.eos_token_id is not None:
+            self._named.setdefault("eos_token", self.decode([self.eos_token_id]))
+
+    @property
+    def files(self) -> Files:
+        """What a folder holds of this tokenizer."""
+        template = {TEMPLATE: self.chat_template.encode()} if self.chat_template else {}
+        return self._companions | template | {TOKENIZER: self.source}
 
     @classmethod
     def from_file(cls, path: AnyPath) -> "Tokenizer":
-        """Read a tokenizer.json, or a folder's, with the files beside it that name its end tokens."""
+        """Read a tokenizer.json, or a folder's, with the files beside it that hold its end tokens and chat template."""
         if Path(path).is_dir():
             return cls(existing_file(Path(path, TOKENIZER)).read_bytes(), read_tokenizer_files(Path(path)))
         return cls(existing_file(path).read_bytes())
@@ -1200,6 +1239,12 @@ class Tokenizer:
     def lacking(self, rows: int) -> list[int]:
         """The rows of an embedding that no token has."""
         return sorted(set(range(rows)) - self._ids) if len(self._ids) < rows else []
+
+    @functools.cached_property
+    def _unspaced(self) -> Tensor | None:
+        """The ids that do not start with a space, if the others are more than a space alone."""
+        spaced = {i for token, i in self.vocab.items() if token.startswith((" ", "Ġ", "▁"))}
+        return torch.tensor(sorted(self._ids - spaced), dtype=torch.int64, device="cpu") if len(spaced) > 1 else None
 
     def save(self, path: AnyPath) -> None:
         path = Path(path, TOKENIZER) if Path(path).is_dir() else Path(path)
@@ -1382,6 +1427,8 @@ class LibraryCodec:
         except Exception as error:  # the package raises no narrower class
             if len(text) == 1:
                 raise unknown_character(text) from None
+            for token in () if plain else self.special:
+                text = text.replace(token, "")
             for character in dict.fromkeys(text):
                 self.encode(character, plain)
             raise ValueError(f"the tokenizer cannot encode {text[:40]!r}: {error}") from None
@@ -1390,7 +1437,7 @@ class LibraryCodec:
         return self.reader.decode(ids, skip_special_tokens=False)
 
 
-# ==== 10. Text: streaming, stop strings, chat and scoring ====
+# ==== 10. Text: streaming, stop strings and scoring ====
 
 
 class Detokenizer:
@@ -1401,10 +1448,17 @@ class Detokenizer:
         self.hidden = hidden
         self.context = [token for token in prompt if token not in tokenizer.special_ids]  # spacing depends on it
         self.pending: list[int] = []
+        self.known_start = ""  # of the text, which the prompt has already shown
 
     def feed(self, token: int, is_last: bool) -> str:
         if token not in self.hidden:
             self.pending.append(token)
+        if piece := self.release(is_last):
+            piece = piece.removeprefix(self.known_start)
+            self.known_start = ""
+        return piece
+
+    def release(self, is_last: bool) -> str:
         text = self.codec.decode(self.context + self.pending)
         ready = len(self.pending)
         if text.endswith(self.codec.unfinished) and not is_last:
@@ -1458,7 +1512,7 @@ def stripped(pieces: Iterable[str]) -> Iterator[str]:
 
 def split_stops(tokenizer: Tokenizer, stop: Any) -> tuple[list[str], list[int]]:
     """The stop strings, and the special tokens among them: those never show in the text."""
-    stops = [check_text("stop", text) for text in as_list(stop)]
+    stops = [composed(tokenizer, check_text("stop", text)) for text in as_list(stop)]
     ids = []
     for text in stops:
         if not text:
@@ -1472,7 +1526,7 @@ def split_stops(tokenizer: Tokenizer, stop: Any) -> tuple[list[str], list[int]]:
 
 def text_options(given: dict[str, Any], max_new_tokens: int, block_size: int) -> Options:
     for name in given:
-        check_choice("an option", name, TEXT_OPTIONS)
+        check_choice("an option", name, (*TEXT_OPTIONS, "details"))
     if given.get("slide") is None:
         given["slide"] = max(1, block_size // 4)
     check_integer("slide", given["slide"], 1, block_size)
@@ -1484,34 +1538,46 @@ def text_options(given: dict[str, Any], max_new_tokens: int, block_size: int) ->
     return Options(max_new_tokens, **given)
 
 
-def check_messages(messages: Any) -> Messages:
-    example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
-        raise TypeError(f"messages must be {example}, not {messages!r:.60}")
-    if not messages:
-        raise ValueError(f"messages is empty: pass {example}")
-    for message in messages:
-        check_choice("a message's role", message.get("role"), ("user", "assistant"))
-        check_text("a message's content", message.get("content"))
-    return messages
+def composed(tokenizer: Tokenizer, text: str) -> str:
+    """Hangul as whole syllables, unless the vocabulary spells it better in parts, as macOS often delivers it."""
+    whole = re.sub("[\u1100-\u11ff]+", lambda parts: unicodedata.normalize("NFC", parts[0]), text)
+    if whole == text:
+        return text
+    lengths = {}
+    for spelling in (text, whole):
+        with contextlib.suppress(ValueError):
+            lengths[spelling] = len(tokenizer.encode(spelling))
+    return min(lengths, key=lengths.__getitem__, default=whole)
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Messages, block_size: int) -> list[int]:
-    """<|user|>Hi<|eot|><|assistant|>Hello<|eot|>...<|assistant|>, less the oldest turns that do not fit."""
-    if missing := [token for token in CHAT_TOKENS if token not in tokenizer.vocab]:
-        raise ValueError(f"the tokenizer has no {', '.join(missing)}, so this model cannot chat: use complete()")
-    prompt: list[int] = []
-    ids = [tokenizer.vocab["<|assistant|>"]]
-    for n, message in reversed(list(enumerate(check_messages(messages)))):
-        content = tokenizer.encode_plain(message["content"].strip())
-        ids = [tokenizer.vocab[f"<|{message['role']}|>"], *content, tokenizer.vocab["<|eot|>"], *ids]
-        if len(ids) > block_size:
-            break
-        if message["role"] == "user" or n == 0:  # a turn opens with the user
-            prompt = ids
-    if not prompt:
-        raise ValueError(f"the last turn takes {len(ids)} tokens, but the window holds {block_size}: shorten it")
-    return prompt
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], bool]:
+    """The ids, and whether a last space was left out, to be written by the model as the start of its next word."""
+    prompt = composed(tokenizer, check_text("the prompt", prompt))
+    ids = tokenizer.encode_prompt(prompt)
+    if not ids:
+        raise ValueError(f"the prompt {prompt!r} is empty: it needs at least one token")
+    if prompt.endswith(" ") and (shorter := tokenizer.encode_prompt(prompt[:-1])):
+        is_own_token = shorter == ids[:-1] and tokenizer._unspaced is not None
+        if is_own_token or shorter == ids:
+            return shorter, True
+    return ids, False
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """A text and how it came about."""
+
+    text: str
+    ids: list[int]  # all that were drawn, an end token too
+    logprobs: list[float]  # under the model itself, before temperature and the like
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int  # how many the model read
+
+
+def result_of(row: Row, text: str, details: bool) -> str | Completion:
+    return (
+        Completion(text, row.ids, row.logprobs, row.finish_reason or "length", row.prompt_tokens) if details else text
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1531,22 +1597,48 @@ class Score:
         return cls(logprobs, loss, perplexity, nats / math.log(2) / max(1, characters))
 
 
-def scored_characters(tokenizer: Tokenizer, text: str, first_token: int) -> int:
-    """How many characters lie after the first token, which nothing predicts."""
-    first = "" if tokenizer._codec.prefix else tokenizer.decode([first_token]).rstrip("\ufffd")
-    if not text.startswith(" "):
-        first = first.lstrip(" ")  # some tokenizers add one
-    return len(text) - len(first)
+class ScoredText(NamedTuple):
+    ids: list[int]
+    first: int  # the first id that counts
+    characters: int  # of the text from there on
+
+
+def scored_text(tokenizer: Tokenizer, context: str, text: Any) -> ScoredText:
+    """A token that holds the end of the context and the start of the text counts as the text's."""
+    context = composed(tokenizer, check_text("context", context))
+    text = composed(tokenizer, check_text("the text to score", text))
+    ids = tokenizer.encode_prompt(context + text)
+    known = tokenizer.encode_prompt(context)
+    first = shared_length(ids, known)
+    rest = tokenizer.decode(known[first:])  # of the context, which the text may have made split otherwise
+    start = first
+    while first < len(ids) and rest and rest.startswith(tokenizer.decode(ids[start : first + 1])):
+        first += 1
+    if max(1, first) >= len(ids):
+        raise ValueError(
+            f"the text to score {text!r} is {'too short' if text else 'empty'}: nothing is left to predict"
+        )
+    if first:
+        return ScoredText(ids, first, len(text))
+    unscored = tokenizer.decode(ids[:1]).rstrip("\ufffd")  # nothing predicts the very first token
+    if not (context + text).startswith(" "):
+        unscored = unscored.lstrip(" ")  # some tokenizers add one
+    return ScoredText(ids, 1, len(context + text) - len(unscored))
+
+
+def shared_length(a: list[int], b: list[int]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def log_probabilities(
-    model: TinyLM, texts: list[list[int]], stride: int, progress: Progress | None
+    model: TinyLM, texts: list[ScoredText], stride: int, progress: Progress | None
 ) -> list[list[float]]:
-    """Predict each token after a text's first, once. Past the first window, each moves on by `stride` tokens."""
-    results = [[0.0] * (len(ids) - 1) for ids in texts]
+    """Predict each token that counts, once. Past the first window, each moves on by `stride` tokens."""
+    results = [[0.0] * (len(text.ids) - 1) for text in texts]  # by the position that predicts
     spans = []  # (text, window's start, first position that counts, window's end)
     for n, result in enumerate(results):
-        start = first = 0
+        first = texts[n].first - 1
+        start = max(0, min(first + stride, len(result)) - model.block_size)
         while first < len(result):
             end = min(start + model.block_size, len(result))
             spans.append((n, start, first, end))
@@ -1555,22 +1647,150 @@ def log_probabilities(
 
     score = model._scorer()
     done = 0
-    total = sum(map(len, results))
+    total = sum(len(text.ids) - text.first for text in texts)
     for members in similar_lengths([end - start for _, start, _, end in spans], 512):
         group = [spans[i] for i in members]
-        windows = [texts[n][start:end] for n, start, _, end in group]
+        windows = [texts[n].ids[start:end] for n, start, _, end in group]
         (batch,) = batches(windows, [end - first for *_, first, end in group], model.tok.weight.device)
-        targets = [token for n, _, first, end in group for token in texts[n][first + 1 : end + 1]]
+        targets = [token for n, _, first, end in group for token in texts[n].ids[first + 1 : end + 1]]
         values = iter(score(batch, targets))
         for n, _, first, end in group:
             results[n][first:end] = itertools.islice(values, end - first)
         done += len(targets)
         if progress:
             progress(done, total)
-    return results
+    return [result[text.first - 1 :] for result, text in zip(results, texts, strict=True)]
 
 
-# ==== 11. Checkpoints: from tensors and settings to a model ====
+# ==== 11. Chat: the folder's Hugging Face template, or else the harness's format ====
+
+HARNESS_CHAT = """\
+{%- for message in messages -%}
+  {%- if message.role == 'user' -%}
+    <|user|>{{ message.content | trim }}<|eot|>
+  {%- elif message.role == 'assistant' -%}
+    <|assistant|>{% generation %}{{ message.content | trim }}<|eot|>{% endgeneration %}
+  {%- else -%}
+    {{ raise_exception('this chat format has no ' ~ message.role ~ ' role') }}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}<|assistant|>{%- endif -%}"""
+
+
+def plain_messages(messages: Any) -> Messages:
+    """The messages, checked, with each content as one string."""
+    example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
+    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
+        raise TypeError(f"messages must be {example}, not {messages!r:.60}")
+    if not messages:
+        raise ValueError(f"messages is empty: pass {example}")
+    plain = []
+    for message in messages:
+        check_choice("a message's role", message.get("role"), ("system", "user", "assistant"))
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [content]
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+        plain.append({"role": message["role"], "content": "".join(check_text("a message's content", t) for t in texts)})
+    return plain
+
+
+@functools.lru_cache(8)
+def compile_template(source: str) -> Any:
+    """As transformers does, in a sandbox. jinja2 comes with torch."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def raise_exception(message: str) -> None:
+        raise ValueError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    source = re.sub(r"(\{%[-+ ]*(end)?)generation", lambda tag: tag[1] + ("if" if tag[2] else "if true"), source)
+    return sandbox.from_string(source, {"raise_exception": raise_exception, "strftime_now": time.strftime})
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.chat_template and (missing := [t for t in CHAT_TOKENS if t not in tokenizer.vocab]):
+            raise ValueError(f"the tokenizer has no {missing[0]} and no chat template, so this model cannot chat")
+        self.tokenizer = tokenizer
+        special = sorted(tokenizer._codec.special, key=len, reverse=True)
+        self.special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+
+    def render(self, messages: Messages, is_prompt: bool = False) -> str:
+        try:
+            template = compile_template(self.tokenizer.chat_template or HARNESS_CHAT)
+            return template.render(self.tokenizer._named, messages=messages, add_generation_prompt=is_prompt)
+        except Exception as error:  # a template may fail in any way
+            raise ValueError(f"the chat template fails: {error}") from None
+
+    def sketch(self, *roles: str) -> list[str]:
+        """What the template writes around and between the contents of messages with these roles."""
+        return self.render([{"role": role, "content": "\ue000"} for role in roles]).split("\ue000")
+
+    def stops(self) -> list[str]:
+        """What ends a reply: the special token after it, or else the marker that opens another turn."""
+        parts = self.sketch("user", "assistant", "user")
+        if len(parts) < 4:
+            raise ValueError("the chat template leaves messages out: it must write each one's content")
+        before, after = parts[-3:-1]
+        if token := self.special.search(after):
+            return [token[0]]
+        return [re.sub(r"^\s*\n", "\n", marker.rstrip()) or marker for marker in (after, before) if marker.strip("\t ")]
+
+    def check_system_role(self) -> None:
+        """A template without one leaves the message out, or writes it as another role's."""
+        shown = self.sketch("system", "user")
+        others = []
+        for role in ("user", "assistant"):
+            with contextlib.suppress(ValueError):  # it may insist that roles take turns
+                others.append(self.sketch(role, "user"))
+        if len(shown) < 3 or shown in others:
+            raise ValueError("this chat format has no system role: put that text in the first user message")
+
+    def encode(self, messages: Messages, is_prompt: bool = False) -> list[int]:
+        """A special token in a message is kept from the template under another name, and then spelled out."""
+        if any(message["role"] == "system" for message in messages):
+            self.check_system_role()
+        mark = uuid.uuid4().hex
+        disguised = []
+        for message in messages:
+            content = composed(self.tokenizer, message["content"])
+            disguised.append(
+                {**message, "content": self.special.sub(lambda t: mark + t[0].encode().hex() + "_", content)}
+            )
+        text = self.render(disguised, is_prompt)
+        if mark not in text:
+            return self.tokenizer._codec.encode(text, plain=False)
+        ids = []
+        for n, part in enumerate(self.special.split(text)):
+            typed = re.sub(f"{mark}([0-9a-f]+)_", lambda found: bytes.fromhex(found[1]).decode(), part)
+            ids += [self.tokenizer.vocab[part]] if n % 2 else self.tokenizer.encode_plain(typed)
+        return ids
+
+    def prompt(self, messages: Messages, block_size: int) -> list[int]:
+        """The conversation, less the oldest turns that do not fit. A system message at its start stays."""
+        system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+        starts = [n for n, message in enumerate(messages) if n == len(system) or message["role"] == "user"]
+        starts = starts or [len(messages)]
+        encode = functools.cache(lambda start: self.encode([*system, *messages[start:]], is_prompt=True))
+        if len(last := encode(starts[-1])) > block_size:
+            raise ValueError(f"the last turn takes {len(last)} tokens, but the window holds {block_size}: shorten it")
+        return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)) <= block_size)])
+
+    def with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        ids = self.encode(messages)
+        mask = [False] * len(ids)
+        for n, message in enumerate(messages):
+            if message["role"] == "assistant":
+                start = shared_length(ids, self.encode(messages[:n], is_prompt=True))
+                end = shared_length(ids, self.encode(messages[: n + 1]))
+                end = next((t + 1 for t in range(start, end) if ids[t] in self.tokenizer.special_ids), end)
+                mask[start:end] = [True] * (end - start)
+        return ids, mask
+
+
+# ==== 12. Checkpoints: from tensors and settings to a model ====
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 SETTING_NAMES = {
@@ -1799,7 +2019,7 @@ def check_weights(state: State, empty: Network, dtype: torch.dtype) -> None:
             raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
 
 
-# ==== 12. Folders: reading one model whole, and replacing it whole ====
+# ==== 13. Folders: reading one model whole, and replacing it whole ====
 
 FORMAT_VERSION = 2
 CONFIG = "config.json"
@@ -1808,7 +2028,8 @@ MODEL_FILE = "modeling_tinyllm.py"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
-TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, "special_tokens_map.json", "chat_template.jinja")
+TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, TEMPLATE, "special_tokens_map.json")
 LOCK = ".tinyllm-replacing"  # a folder that exists while files take their places, and holds the old ones meanwhile
 PATIENCE = 1000  # hundredths of a second, after which the lock's owner is taken to have died
 
@@ -2026,7 +2247,7 @@ def sync(folder: Path) -> list[Path]:
     return paths
 
 
-# ==== 13. Checks on arguments and files ====
+# ==== 14. Checks on arguments and files ====
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, kind: type = numbers.Real) -> None:
@@ -2136,7 +2357,7 @@ def write_json(path: Path, content: Settings) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
-# ==== 14. Command line ====
+# ==== 15. Command line ====
 
 
 def argument_parser() -> argparse.ArgumentParser:
@@ -2148,6 +2369,7 @@ def argument_parser() -> argparse.ArgumentParser:
     mode("--chat", action="store_true", help="hold a conversation; Ctrl-D ends it")
     mode("--score", metavar="FILE", help="print how well the model predicts a UTF-8 text file")
     mode("--info", action="store_true", help="print the model's shape and tokenizer")
+    add("--system", metavar="TEXT", help="with --chat: a system message, if the model's format has one")
     add("-n", "--max-new-tokens", type=int, default=200, metavar="N", help="the most tokens to write (default: 200)")
     add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token (default: 0.8)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens; 0 for all (default: 40)")
@@ -2191,7 +2413,11 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
 
 def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace) -> str:
     options = {name: value for name, value in vars(args).items() if name in TEXT_OPTIONS and value is not None}
-    stream = model._pieces(prompt, args.max_new_tokens, options)
+    row, stream = model._pieces(prompt, args.max_new_tokens, options)
+    if isinstance(prompt, str) and row.prompt_tokens < (length := row.prompt_length):
+        print(
+            f"[the model sees only the last {row.prompt_tokens:,} of the prompt's {length:,} tokens]", file=sys.stderr
+        )
     started = time.perf_counter()
     pieces = []
     print(prompt if isinstance(prompt, str) else "", end="", flush=True)
@@ -2204,8 +2430,8 @@ def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace
 
 
 def hold_chat(model: TinyLM, args: argparse.Namespace) -> None:
-    history: list[dict[str, str]] = []
-    model.chat([{"role": "user", "content": ""}], 0)  # fail before anything is typed
+    history = [] if args.system is None else [{"role": "system", "content": args.system}]
+    model.chat([*history, {"role": "user", "content": ""}], 0)  # fail before anything is typed
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):
@@ -2273,6 +2499,8 @@ def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
     args = argument_parser().parse_args(argv)
 
     def command() -> None:
+        if args.system is not None and not args.chat:
+            raise ValueError("--system is for --chat")
         model = load_model(cls, args)
         if args.info:
             print_info(model)

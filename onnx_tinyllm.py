@@ -30,6 +30,7 @@ from modeling_tinyllm import (
     Batch,
     Block,
     CachedStep,
+    Completion,
     Config,
     Options,
     Row,
@@ -52,7 +53,7 @@ except ImportError as error:
     advice = f"onnx_tinyllm needs {error.name}: pip install onnx onnxruntime"
     raise (SystemExit if __name__ == "__main__" else ImportError)(advice) from None
 
-__all__ = ["Config", "Score", "TinyLM", "Tokenizer"]
+__all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
 
 Array = np.ndarray
 GUESSES = 7  # tokens that a draft runs ahead

@@ -22,8 +22,8 @@ SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
 SHAPES = {
     "demo": (2048, 192, 6, 4, 768, 256),
     "29M": (8000, 512, 8, 8, 2048, 512),
-    "wide 15M": (32000, 288, 6, 6, 768, 256),
     "GPT-2": (50257, 768, 12, 12, 3072, 1024),
+    "SmolLM2": (49152, 576, 9, 30, 1536, 512),  # its own weights, with a shorter window
 }
 contestant: Contestant  # each process has one: the libraries' thread pools would get in each other's way
 
@@ -33,7 +33,7 @@ def enter(name: str, folder: Path, threads: int) -> None:
     kind, precision = CONTESTANTS[name]
     contestant = kind(folder, precision, threads)
     contestant.load()
-    generation(contestant, [16], 4)
+    generation(contestant, [16], 16)  # long enough for the add-on to make its draft
 
 
 def run(workload: str) -> float:
@@ -43,7 +43,7 @@ def run(workload: str) -> float:
 def prepare(folder: Path, shape: str) -> None:
     from .models import write_models
 
-    write_models(folder, dict(zip(SIZES, SHAPES[shape], strict=True)))
+    write_models(folder, dict(zip(SIZES, SHAPES[shape], strict=True)), shape == "SmolLM2")
 
 
 def process() -> ProcessPoolExecutor:
@@ -107,7 +107,8 @@ def main() -> None:
                 writer.submit(prepare, Path(folder), shape).result()
             if options.baseline:
                 shutil.copy(options.baseline, Path(folder, "baseline.py"))
-            workers = {name: stack.enter_context(process()) for name in names}
+            able = [name for name in names if shape != "SmolLM2" or not name.startswith(("uncached", "baseline"))]
+            workers = {name: stack.enter_context(process()) for name in able}
             for name, worker in workers.items():
                 worker.submit(enter, name, Path(folder), options.threads).result()
             print(f"\n| {shape} | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
@@ -116,8 +117,8 @@ def main() -> None:
                 unit = WORKLOADS[workload].unit
                 results.setdefault(shape, {})[f"{workload}, {unit}"] = {k: round(v, 1) for k, v in figures.items()}
                 print(f"| {workload}, {unit} | {' | '.join(cell(name, figures, unit) for name in names)} |", flush=True)
-    if options.save:
-        options.save.write_text(json.dumps(results, indent=1) + "\n", "utf-8")
+        if options.save:
+            options.save.write_text(json.dumps(results, indent=1) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ class Transformers(Contestant):
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.model = transformers.GPT2LMHeadModel.from_pretrained(self.folder / "gpt2")
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(self.folder / "hf")
 
     def generate(self, prompts: Prompts, count: int) -> Prompts:
         ids, mask = left_padded(prompts).values()

@@ -38,6 +38,12 @@ def generation(c: Contestant, lengths: list[int], count: int) -> float:
     return rate(lambda: c.generate(prompts, count), len(prompts), count)
 
 
+def chat(c: Contestant) -> str:
+    marker = spell(range(2030, 2040))  # which a reply is not likely to hold
+    c.model.tokenizer.chat_template = "{% for message in messages %}{{ message.content }}" + marker + "{% endfor %}"
+    return c.model.chat([{"role": "user", "content": spell(tokens(6))}], 128)
+
+
 def fresh_load(c: Contestant, count: int) -> float:
     c.model = None
     loading = seconds(c.load)
@@ -58,6 +64,7 @@ WORKLOADS = {
         lambda c: rate(lambda: [c.model.complete(spell(tokens(16)), 128)], 1, 128), contestants="ours"
     ),
     "stream": Workload(lambda c: rate(lambda: [[*c.model.stream(spell(tokens(16)), 128)]], 1, 128), contestants="ours"),
+    "chat": Workload(lambda c: rate(lambda: [chat(c)], 1, 128), contestants="ours"),
     "batch": Workload(lambda c: generation(c, [16] * 16, 128), contestants=CACHED),
     "score": Workload(lambda c: min(512, c.window) / seconds(lambda: c.score(tokens(min(512, c.window))))),
     "ragged batch": Workload(lambda c: generation(c, list(range(4, 128, 8)), 64), contestants=CACHED),

@@ -28,6 +28,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--weights", metavar="NAME", help="which of several sets of weights to take, such as ema")
     add("--dtype", choices=DTYPES, default="float32", help="the precision on disk")
     add("--eos-token", metavar="TEXT", help="the token that ends a text, if it has an unusual name")
+    add("--chat-template", metavar="FILE", help="a Hugging Face chat template (default: the tokenizer's own)")
     add("--allow-padding", action="store_true", help="accept an embedding over 128 rows too long")
     add("--license", metavar="ID", help="the model card's licence, such as mit")
     add("--transformers", action="store_true", help="add the files that transformers needs")

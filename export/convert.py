@@ -37,7 +37,7 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
         facts["measured"] = "\n".join(measurement.table() for measurement in measurements)
     check_known(choices)
     model = build(weights, sources, {name: choice.value for name, choice in choices.items()})
-    attach_tokenizer(model, tokenizer, options.eos_token, as_list(model.config.eos_token_id))
+    attach_tokenizer(model, tokenizer, options, as_list(model.config.eos_token_id))
 
     facts["tokenizer"] = about_tokenizer
     facts |= {

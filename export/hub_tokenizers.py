@@ -25,9 +25,9 @@ def from_folder(folder: Path) -> Tokenizer | None:
         if (folder / name).exists():
             settings |= read_json(folder / name)
     if (folder / "tokenizer.json").exists():
-        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+        tokenizer = Tokenizer.from_file(folder)
         if says_it_all(tokenizer, settings):
-            return with_settings(tokenizer.source, settings)
+            return with_settings(tokenizer.source, settings, tokenizer.chat_template)
     elif not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
         return None
 
@@ -62,13 +62,15 @@ def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
 
 def from_transformers(theirs: Any) -> Tokenizer:
     named = {name: str(token) for name in NAMED_TOKENS if (token := getattr(theirs, name, None))}
-    return with_settings(theirs.backend_tokenizer.to_str().encode(), named)
+    template = theirs.chat_template.get("default") if isinstance(theirs.chat_template, dict) else theirs.chat_template
+    return with_settings(theirs.backend_tokenizer.to_str().encode(), named, template)
 
 
-def with_settings(source: bytes, settings: dict[str, Any]) -> Tokenizer:
-    """The tokenizer, with a tokenizer_config.json if it has an end token that its own file does not show."""
-    bare = Tokenizer(source)
-    end = content(settings.get("eos_token"))
-    if end not in bare.vocab or bare.vocab[end] == bare.eos_token_id:
-        return bare
-    return Tokenizer(source, {"tokenizer_config.json": json.dumps({"eos_token": end}).encode()})
+def with_settings(source: bytes, settings: dict[str, Any], template: str | None) -> Tokenizer:
+    """The tokenizer, with the names of its special tokens where a chat template or an unusual end token needs them."""
+    tokenizer = Tokenizer(source)
+    named = {name: content(settings[name]) for name in NAMED_TOKENS if content(settings.get(name)) in tokenizer.vocab}
+    if named and (template or tokenizer.vocab.get(named.get("eos_token", "")) not in (None, tokenizer.eos_token_id)):
+        tokenizer = Tokenizer(source, {"tokenizer_config.json": json.dumps(named, indent=2).encode()})
+    tokenizer.chat_template = template
+    return tokenizer

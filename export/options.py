@@ -23,6 +23,7 @@ class Options:
     no_tokenizer: bool = False
     allow_padding: bool = False
     eos_token: str | None = None
+    chat_template: AnyPath | None = None
     n_head: int | None = None
     activation: str | None = None
     attention_scale: str | None = None

@@ -28,7 +28,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
-from modeling_tinyllm import Block, Config, Network, Tokenizer, attention, rotation
+from modeling_tinyllm import HARNESS_CHAT, Block, Config, Network, Tokenizer, attention, rotation
 
 FIELDS = [field for field in dataclasses.fields(Config) if field.name != "eos_token_id"]
 SWITCHES = {field.name: field.default for field in FIELDS if field.default is not dataclasses.MISSING}
@@ -37,17 +37,13 @@ OUTPUTS = ("output_attentions", "output_hidden_states")
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 # transformers encodes the rendered string as a whole, so a special token in a message cannot be kept as plain text.
-CHAT_TEMPLATE = """\
+REFUSE_CONTROL_TOKENS = """\
 {%- for message in messages -%}
-  {%- if message.role not in ['user', 'assistant'] -%}
-    {{- raise_exception('a role must be user or assistant, not ' ~ message.role) -}}
-  {%- endif -%}
   {%- for token in ['<|endoftext|>', '<|user|>', '<|assistant|>', '<|eot|>'] if token in message.content -%}
     {{- raise_exception('a message holds the control token ' ~ token ~ ': remove it, or use TinyLM.chat') -}}
   {%- endfor -%}
-  {{- '<|' ~ message.role ~ '|>' ~ message.content.strip() ~ '<|eot|>' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}<|assistant|>{%- endif -%}"""
+  {%- if message.content is not string -%}{{- raise_exception('content must be a string') -}}{%- endif -%}
+{%- endfor -%}"""
 
 
 def read_file(folder: Any, name: str, options: dict[str, Any]) -> bytes | None:
@@ -91,7 +87,7 @@ class TinyLMTokenizer(PreTrainedTokenizerFast):
         if "block_size" in config and "model_max_length" not in options:
             self.model_max_length = config["block_size"]
         if not self.chat_template and {"<|user|>", "<|assistant|>", "<|eot|>"} <= ours.vocab.keys():
-            self.chat_template = CHAT_TEMPLATE
+            self.chat_template = REFUSE_CONTROL_TOKENS + HARNESS_CHAT
         return self
 
 

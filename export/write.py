@@ -30,6 +30,7 @@ def check_targets(out: Path, inputs: list[Path], options: Options, names: Iterab
     taken = [out / name for name in names if (out / name).exists() or (out / name).is_symlink()]
     if is_onto_itself(out, inputs):
         taken = [out / "tokenizer.json"] if options.tokenizer is not None or options.chars is not None else []
+        taken += [out / "chat_template.jinja"] if options.chat_template else []
         taken = [target for target in taken if target.exists()]
     for target in taken:
         if target.exists() and any(map(target.samefile, inputs)):

@@ -49,6 +49,9 @@ class Exporter:
         if not hasattr(checkpoint, "exists"):
             torch.save(checkpoint, self.checkpoint)
             checkpoint = self.checkpoint
+        return self.main(checkpoint, *options)
+
+    def main(self, checkpoint, *options):
         code = export_main([str(argument) for argument in (checkpoint, self.out, *options)])
         self.said, self.error = self.capsys.readouterr()
         return code

@@ -4,12 +4,27 @@ import pytest
 import torch
 from helpers import IDS, from_transformers, tiny
 
+from modeling_tinyllm import TinyLM
+
 peft = pytest.importorskip("peft")
 
 
 def logits(model):
     output = model(IDS)
     return getattr(output, "logits", output)
+
+
+def test_all_linear_trains_every_matrix_of_a_block(export):
+    before = export(tiny().state_dict(), "--transformers").state_dict()
+    model = peft.get_peft_model(from_transformers(export.out), peft.LoraConfig(target_modules="all-linear")).train()
+    model(IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    adapted = logits(model.eval())
+    model.merge_and_unload().save_pretrained(export.out)
+    merged = TinyLM.from_pretrained(export.out)
+    torch.testing.assert_close(merged(IDS), adapted, atol=1e-4, rtol=0)
+    moved = {name for name, tensor in merged.state_dict().items() if not tensor.equal(before[name])}
+    assert moved == {name for name, tensor in before.items() if name.startswith("blocks") and tensor.dim() == 2}
 
 
 @pytest.mark.parametrize("targets", [["self_attn"], ["out_proj"], ["linear1", "linear2"]])

@@ -14,11 +14,12 @@ from modeling_tinyllm import Tokenizer
 
 @pytest.mark.parametrize("seed", range(10))
 def test_complete_and_stream_equal_the_uncached_loop_decoded(model, tokenizer, seed):
-    prompt = torch.tensor([tokenizer.encode(TEXT[: 3 + 9 * seed])])
+    text = TEXT[: 3 + 9 * seed].rstrip(" ")
+    prompt = torch.tensor([tokenizer.encode(text)])
     new = uncached(model, prompt, 40, generator=torch.Generator().manual_seed(seed), slide=4)[0, prompt.size(1) :]
     expected = tokenizer.decode(itertools.takewhile(lambda i: i not in (0, 3), new.tolist()), skip_special_tokens=True)
-    assert model.complete(TEXT[: 3 + 9 * seed], 40, seed=seed) == expected
-    assert "".join(model.stream(TEXT[: 3 + 9 * seed], 40, seed=seed)) == expected
+    assert model.complete(text, 40, seed=seed) == expected
+    assert "".join(model.stream(text, 40, seed=seed)) == expected
 
 
 def test_stream_never_splits_a_character(tokenizer):
@@ -145,7 +146,10 @@ def test_oldest_whole_turns_go(tokenizer):
         (lambda m: m.stream(["a", "b"]), TypeError, "messages must be a list such as"),
         (lambda m: m.chat("Hi"), TypeError, "messages must be a list such as"),
         (lambda m: m.chat([]), ValueError, "messages is empty"),
-        (lambda m: m.chat([{"role": "system", "content": "a"}]), ValueError, "'user', 'assistant', not 'system'"),
+        (lambda m: m.chat([{"role": "system", "content": "a"}]), ValueError, "has no system role"),
+        (lambda m: m.chat([{"role": "tool", "content": "a"}]), ValueError, "'user', 'assistant', not 'tool'"),
+        (lambda m: m.chat([user([{"type": "image"}])]), TypeError, "content must be a string"),
+        (lambda m: m.stream("a", details=True), ValueError, "ask complete or chat"),
         (lambda m: m.chat([{"role": "user"}]), TypeError, "content must be a string"),
         (lambda m: m.chat([user("Z" * 14)]), ValueError, "takes 17 tokens, but the window holds 16"),
         (lambda m: setattr(m, "tokenizer", "tokenizer.json"), TypeError, "Tokenizer.from_file"),

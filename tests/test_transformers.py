@@ -150,3 +150,40 @@ def test_an_adapter_is_never_left_with_another_releases_model_file(export, model
     export(export.out)
     tiny(1).save_pretrained(export.out)
     torch.testing.assert_close(from_transformers(export.out)(IDS).logits, tiny(1)(IDS), atol=1e-4, rtol=0)
+
+
+def test_attentions_and_hidden_states_are_torchs_own(export, model):
+    export(model.state_dict(), "--transformers")
+    output = from_transformers(export.out)(IDS, output_attentions=True, output_hidden_states=True)
+    x, future = model.tok(IDS) + model.pos.weight[:6], torch.ones(6, 6).triu(1).bool()
+    for n, layer in enumerate(model.blocks.layers):
+        torch.testing.assert_close(output.hidden_states[n], x)
+        weights = layer.self_attn(*[layer.norm1(x)] * 3, attn_mask=future, average_attn_weights=False)[1]
+        torch.testing.assert_close(output.attentions[n], weights)
+        x = layer(x, future)
+    torch.testing.assert_close(output.hidden_states[-1], model.blocks.norm(x))
+
+
+def test_generate_from_embeddings_and_chosen_logits(exported, demo):
+    model = from_transformers(exported)
+    new = model.generate(inputs_embeds=model.tok(IDS), max_new_tokens=9, eos_token_id=None)
+    assert new.equal(demo.generate(IDS, 9, temperature=0)[:, 6:])
+    torch.testing.assert_close(model(IDS, logits_to_keep=torch.tensor([1, 4])).logits, model(IDS).logits[:, [1, 4]])
+
+
+def test_gradient_checkpointing_recomputes_and_gives_the_same_gradients(exported):
+    plain, frugal, calls = from_transformers(exported).train(), from_transformers(exported).train(), []
+    frugal.gradient_checkpointing_enable()
+    frugal.blocks.layers[0].linear1.register_forward_hook(lambda *args: calls.append(1))
+    for model in (plain, frugal):
+        model(IDS, labels=IDS).loss.backward()
+    torch.testing.assert_close([p.grad for p in frugal.parameters()], [p.grad for p in plain.parameters()])
+    assert len(calls) == 2
+
+
+def test_device_map(exported, demo, tmp_path):
+    places = {"tok": "cpu", "pos": "cpu", "head": "cpu", "blocks.norm": "cpu"}
+    places |= {f"blocks.layers.{n}": "disk" if n % 2 else "cpu" for n in range(4)}
+    for device_map in ("auto", places):
+        model = from_transformers(exported, device_map=device_map, offload_folder=tmp_path, dtype=torch.float32)
+        torch.testing.assert_close(model(IDS).logits, demo(IDS), atol=1e-4, rtol=0)

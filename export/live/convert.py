@@ -59,7 +59,7 @@ def convert_live(model: nn.Module, options: Options) -> Conversion:
         if getattr(options, name) not in (None, getattr(converted.config, name)):
             raise ValueError(f"{name} is {getattr(converted.config, name)!r} in this model: leave {name}= out")
     tokenizer, facts["tokenizer"] = live_tokenizer(options, recipe.vocab_size, network)
-    attach_tokenizer(converted, tokenizer, options.eos_token, recorded_ends(network))
+    attach_tokenizer(converted, tokenizer, options, recorded_ends(network))
     return Conversion(converted, facts, samples)
 
 
