@@ -345,19 +345,25 @@ def decode(
     else:
         x = x + F.embedding(positions, weights.pos)
     x = x.to(weights.dtype).view(B * T, -1)
-    mask = None
-    if cache is not None:
-        slots = positions.view(B, 1, T, 1).expand(2, B, config.n_head, T, cache.size(5))
-        if cache.size(4) > T and B * T > 1:
-            future = torch.arange(cache.size(4), device=ids.device) > positions.view(B, 1, T, 1)
-            mask = x.new_zeros(future.shape).masked_fill_(future, -math.inf)
+    mask = slots = None
+    if cache is not None and cache.size(4) > T and B * T > 1:
+        future = torch.arange(cache.size(4), device=ids.device) > positions.view(B, 1, T, 1)
+        mask = x.new_zeros(future.shape).masked_fill_(future, -math.inf)
+        slots = (torch.arange(B, device=ids.device).view(B, 1), positions)
+
+    def remember(store: Tensor, new: Tensor) -> Tensor:
+        if slots is None:  # every row ends where the cache does
+            store.narrow(3, -T, T).copy_(new)
+        else:
+            store.permute(1, 3, 0, 2, 4).index_put_(slots, new.permute(1, 3, 0, 2, 4))
+        return store
 
     def attend(layer: int, qkv: Tensor) -> Tensor:
         qkv = qkv.view(B, T, 3, config.n_head, -1)
         if weights.pos is None:
             qkv = rotate(qkv)
         qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, head, T, head size)
-        keys, values = (qkv[1:] if cache is None else cache[layer].scatter_(3, slots, qkv[1:])).unbind()
+        keys, values = (qkv[1:] if cache is None else remember(cache[layer], qkv[1:])).unbind()
         return attention(qkv[0], keys, values, mask).reshape(B * T, -1)
 
     for layer, block in enumerate(weights.blocks):
@@ -811,12 +817,12 @@ class TinyLM(Network):
         weights = None if is_customised(self) else bind(self, self._int8)
 
         def score(batch: Batch, targets: list[int]) -> list[float]:
-            with torch.no_grad(), without_autocast(batch.ids.device):
-                if weights is None:
-                    logits = forward_logits(self, batch)
-                else:
+            if weights is None:
+                logits = forward_logits(self, batch)
+            else:
+                with torch.inference_mode(), without_autocast(batch.ids.device):
                     logits = decode(weights, batch.ids, batch.positions, keep=batch.keep)
-                return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
+            return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
 
         return score
 
@@ -1009,7 +1015,7 @@ def bind(model: Network, int8: dict[str, Int8] | None = None, pack: bool = False
 
     def linear(name: str, weight: Tensor, bias: Tensor | None) -> Function:
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32 or weight.numel() < 2**16:
+        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32:
             return float_linear(weight, bias, dtype, pack)
         return int8_linear(weight, bias, pack, int8, name)
 
@@ -1035,7 +1041,7 @@ def bind(model: Network, int8: dict[str, Int8] | None = None, pack: bool = False
 def small_gelu(x: Tensor) -> Tensor:
     """Torch gives contiguous tensors to oneDNN, which takes longer to start than a small one takes to do."""
     size = x.numel()
-    if size > 2**14 or size % 2 or not x.is_contiguous():
+    if size > 2**13 or size % 2 or not x.is_contiguous():
         return F.gelu(x)
     return F.gelu(x.as_strided((size // 2, 2), (1, size // 2))).as_strided(x.shape, x.stride())
 
@@ -1047,7 +1053,7 @@ def float_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -
         return lambda x: F.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if pack else weight
     slices = (bias.view(8, -1, 1), weight.view(8, -1, weight.size(1))) if len(weight) % 8 == 0 else None
-    few_rows = 2**18 / weight.numel()
+    few_rows = 2**20 / weight.numel() if weight.numel() < 2**18 else 0  # too little work to repay another kernel
 
     def linear(x: Tensor) -> Tensor:
         if x.shape[0] < few_rows:
@@ -1093,7 +1099,7 @@ def probe(width: int) -> Tensor:
 def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Int8 values and a scale a row. The scales are bfloat16, with room for that rounding."""
     scales = matrix.abs().amax(1).clamp_(min=1e-30).div_(126.9).bfloat16()
-    return (matrix / scales.unsqueeze(1)).round_().to(torch.int8), scales
+    return (matrix / scales.float().unsqueeze(1)).round_().to(torch.int8), scales
 
 
 def int8_weights(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
@@ -1111,6 +1117,7 @@ def onednn(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
+@functools.cache
 def has_vnni() -> bool:
     features: Settings = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(features.get("avx512_vnni"))
