@@ -121,11 +121,12 @@ class Config:
             check_choice(name, getattr(self, name), (True, False))
         for token in as_list(self.eos_token_id):
             check_integer("eos_token_id", token, 0, self.vocab_size - 1)
+        object.__setattr__(self, "eos_token_id", end_setting([*map(int, as_list(self.eos_token_id))], self.vocab_size))
 
     @property
     def format_version(self) -> int:
         """The oldest format that can say this."""
-        if self.activation == "silu" or self.final_norm == "none" or isinstance(self.eos_token_id, list | tuple):
+        if self.activation == "silu" or self.final_norm == "none" or isinstance(self.eos_token_id, list):
             return 2
         return 2 if any(getattr(self, name) != getattr(Config, name) for name in FORMAT_2_KEYS) else 1
 
@@ -203,7 +204,7 @@ class Layer(nn.TransformerEncoderLayer):
         self.norm_first = config.norm_first
         self.norm1 = new_norm(config.norm, config)
         self.norm2 = new_norm(config.norm, config)
-        self.self_attn.__class__ = Attention
+        self.self_attn.__class__ = Attention  # a new one would draw its weights again, and change what a seed gives
         if config.positions == "rope":
             self.self_attn.rope_theta = config.rope_theta  # type: ignore[assignment]
         if config.gated_mlp:
@@ -222,7 +223,7 @@ class Layer(nn.TransformerEncoderLayer):
 
     @activation_relu_or_gelu.setter
     def activation_relu_or_gelu(self, value: int) -> None:
-        pass
+        """Torch's constructor assigns it; here it follows the layer's parts."""
 
 
 class Attention(nn.MultiheadAttention):
@@ -883,18 +884,20 @@ class TinyLM(Network):
             text = json.dumps(record if changed else vars(shape)).encode()
             destination[prefix + RECORD] = torch.tensor([*text], dtype=torch.float32, device=self.tok.weight.device)
 
-    def _load_from_state_dict(self, state: State, prefix: str, *args: Any) -> None:  # type: ignore[override]
-        record = read_record(state.pop(prefix + RECORD)) if prefix + RECORD in state else {}
-        unexpected_keys = args[3]
+    def _load_from_state_dict(self, state: State, prefix: str, metadata: Any, *args: Any) -> None:  # type: ignore[override]
+        """A recorded setting that this model does not share counts as an unexpected key, as `strict` rules on those."""
+        record = read_record(state.pop(prefix + RECORD)) if prefix + RECORD in state else metadata.get("tinyllm", {})
+        _, _, unexpected_keys, _ = args
         for name in record.keys() & {"n_head", "activation", *FORMAT_2_KEYS}:
             if record[name] != getattr(self.config, name):
                 unexpected_keys.append(f"{name}={record[name]}")
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
 
 # ==== 7. Changed models: hooks, adapters and subclasses are never skipped ====
 
 WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")  # these leave the results as they are
+TRAITS = ("eps", "activation", "norm_first", "batch_first", "num_heads", "max_norm", "elementwise_affine", "rope_theta")
 MODE_LOCK = threading.RLock()  # held while a model is put in eval mode for one forward pass
 
 
@@ -909,18 +912,8 @@ def is_plain(part: nn.Module) -> bool:
 
 def structure(model: Network) -> dict[str, tuple[Any, ...]]:
     """Everything but the weights that decides what the layers compute."""
-    settings: tuple[str, ...] = (
-        "eps",
-        "activation",
-        "norm_first",
-        "batch_first",
-        "num_heads",
-        "max_norm",
-        "elementwise_affine",
-    )
-    settings += ("rope_theta",)
     return {
-        WRAPPERS.sub("", name): (type(module), *map(vars(module).get, settings))
+        WRAPPERS.sub("", name): (type(module), *map(vars(module).get, TRAITS))
         for name, module in model.named_modules(remove_duplicate=False)
         if name.partition(".")[0] in ("tok", "pos", "drop", "blocks", "head")
     }
@@ -1171,12 +1164,14 @@ class Tokenizer:
         except Exception as error:  # any part of the file may be missing or of the wrong type
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read tokenizer.json: {cause}") from None
-        self._codec.special |= self.vocab.keys() & CONTROL_TOKENS
+        self._unlisted = (self.vocab.keys() & CONTROL_TOKENS) - self._codec.special  # `encode` would spell these out
+        self._codec.special |= self._unlisted
         self.special_ids = {self.vocab[token] for token in self._codec.special}
 
         self._companions = files = companions or {}
         settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
-        named = {name: token for name, token in settings.items() if name.endswith("_token")}
+        named = parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings
+        named = {name: token for name, token in named.items() if name.endswith("_token") and token}
         self._named = {
             name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
         }
@@ -1194,8 +1189,10 @@ class Tokenizer:
     @property
     def files(self) -> Files:
         """What a folder holds of this tokenizer."""
-        template = {TEMPLATE: self.chat_template.encode()} if self.chat_template else {}
-        return self._companions | template | {TOKENIZER: self.source}
+        files = self._companions | {TOKENIZER: self.source}
+        if self.chat_template or TEMPLATE in files or b'"chat_template"' in files.get(TOKENIZER_CONFIG, b""):
+            files[TEMPLATE] = (self.chat_template or "").encode()  # an empty one overrules one that was taken away
+        return files
 
     @classmethod
     def from_file(cls, path: AnyPath) -> "Tokenizer":
@@ -1341,7 +1338,7 @@ class BuiltinCodec:
     def encode_bytes(self, text: str) -> list[int]:
         ids: list[int] = []
         tokens: Any
-        for word in split_words(" " + text if self.leading_space and text[:1] not in " " else text):
+        for word in split_words(" " + text if self.leading_space and text and text[0] != " " else text):
             if (tokens := self.words.get(word)) is None:
                 tokens = [self.byte_ids[byte] for byte in word.encode()]
                 if None in tokens:
@@ -1472,7 +1469,7 @@ class Detokenizer:
             older = self.codec.decode(self.context + self.pending[:-4])
             if ready <= 8 or older + self.codec.decode(self.pending[-4:]) != text:
                 return ""
-            text = older  # no character is that long: let go of all but the newest tokens
+            text = older  # a character has at most 4 bytes, so all but the newest 4 tokens are broken for good
             ready -= 4
         if not ready:
             return ""
@@ -1611,7 +1608,8 @@ class ScoredText(NamedTuple):
 
 
 def scored_text(tokenizer: Tokenizer, context: str, text: Any) -> ScoredText:
-    """A token that holds the end of the context and the start of the text counts as the text's."""
+    """A token that holds the end of the context and the start of the text counts as the text's: " park" does,
+    for the context "to the " and the text "park"."""
     context = composed(tokenizer, check_text("context", context))
     text = composed(tokenizer, check_text("the text to score", text))
     ids = tokenizer.encode_prompt(context + text)
@@ -1713,7 +1711,9 @@ def compile_template(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     source = re.sub(r"(\{%[-+ ]*(end)?)generation", lambda tag: tag[1] + ("if" if tag[2] else "if true"), source)
-    return sandbox.from_string(source, {"raise_exception": raise_exception, "strftime_now": time.strftime})
+    return sandbox.from_string(
+        source, {"raise_exception": raise_exception, "strftime_now": time.strftime, "tools": None, "documents": None}
+    )
 
 
 class ChatFormat:
@@ -1767,7 +1767,7 @@ class ChatFormat:
                 {**message, "content": self.special.sub(lambda t: mark + t[0].encode().hex() + "_", content)}
             )
         text = self.render(disguised, is_prompt)
-        if mark not in text:
+        if mark not in text and not self.tokenizer._unlisted:
             return self.tokenizer._codec.encode(text, plain=False)
         ids = []
         for n, part in enumerate(self.special.split(text)):
@@ -1887,7 +1887,12 @@ def settle(setting: str, sources: Mapping[str, Settings]) -> tuple[Any, str]:
 def describe(state: State, sources: Mapping[str, Settings]) -> Config:
     """The config of these weights: sizes from their shapes, and the rest from `sources`. Other projects give the keys
     of format 2 other meanings, so those are taken only from a source whose name starts with "TinyLM"."""
-    own = {key: value for name in sources if name.startswith("TinyLM") for key, value in sources[name].items()}
+    records = {name: settings for name, settings in sources.items() if name.startswith("TinyLM")}
+    own = {
+        key: value
+        for key in ("changed", "final_norm", *FORMAT_2_KEYS)
+        if (value := settle(key, records)[0]) is not None
+    }
     if own.get("changed"):
         raise ValueError("this TinyLM's layers were changed before it was saved: rebuild it, and use load_state_dict")
     is_rotary = own.get("positions") == "rope"
@@ -1900,8 +1905,7 @@ def describe(state: State, sources: Mapping[str, Settings]) -> Config:
     final_norm = own.get("final_norm", "layernorm" if "blocks.norm.bias" in state else "rmsnorm")
     settle("final_norm", {**sources, "the tensors": {"final_norm": final_norm}})
     if own.get("norm", "layernorm") == "layernorm":
-        epsilon = 1e-5 if own.get("norm_eps") is None else own["norm_eps"]
-        settle("layer_norm_eps", {**sources, "what would be built": {"layer_norm_eps": epsilon}})
+        settle("layer_norm_eps", {**sources, "what would be built": {"layer_norm_eps": own.get("norm_eps", 1e-5)}})
     n_head, _ = settle("n_head", sources)
     if n_head is None:
         raise ValueError("the checkpoint does not record its head count, nor do shapes show it: pass n_head (--n-head)")
@@ -1918,7 +1922,7 @@ def describe(state: State, sources: Mapping[str, Settings]) -> Config:
         n_head=n_head,
         n_layer=count_layers(state),
         d_ff=state["blocks.layers.0.linear2.weight"].size(1),
-        block_size=own["block_size"] if is_rotary else len(state["pos.weight"]),
+        block_size=settle("block_size", records)[0] if is_rotary else len(state["pos.weight"]),
         activation="gelu" if activation is None else activation,
         final_norm=final_norm,
         tie_word_embeddings=not is_untied and same(state.get("head.weight", tok), tok),
@@ -2035,8 +2039,9 @@ MODEL_FILE = "modeling_tinyllm.py"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, TEMPLATE, "special_tokens_map.json")
+TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE)
 LOCK = ".tinyllm-replacing"  # a folder that exists while files take their places, and holds the old ones meanwhile
 PATIENCE = 1000  # hundredths of a second, after which the lock's owner is taken to have died
 
@@ -2110,9 +2115,9 @@ def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
                 status = (folder / CONFIG).stat()
                 return status.st_ino, status.st_ctime_ns
             if not was_locked and not (folder / LOCK).exists():
-                break
+                return None
             time.sleep(0.01)
-        return None
+        raise FileNotFoundError(f"a save into {folder} was killed: its {CONFIG} and other old files are in {LOCK}")
 
     while True:
         before = stamp()
@@ -2130,6 +2135,8 @@ def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
 def own_source() -> bytes:
     """This file, or its part of a notebook's cell. It is read at the first load, while its folder is still there."""
     text = "".join(linecache.getlines(gelu_tanh.__code__.co_filename, globals()))
+    if text and "__file__" in globals():
+        return text.encode()
     if not (found := re.search(r"(.*?)^    sys.exit\(main\(\)\)$", text, re.DOTALL | re.MULTILINE)):
         raise ValueError(f"saving copies this code, which has no file: put it in {MODEL_FILE} and import that")
     return f"{found[0]}\n".encode()
@@ -2159,26 +2166,28 @@ def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -
 
 
 def holds_a_model(folder: Path) -> bool:
-    """Whether the folder's files are a TinyLM's, or what a save that was killed has left of them."""
-    for path in (folder / CONFIG, folder / LOCK / CONFIG):
-        with contextlib.suppress(OSError, ValueError):
-            stored = read_json(path)
-            return stored.get("model_type") == "tinyllm" or (stored.keys() >= {*SIZES} and (folder / WEIGHTS).exists())
-    return False
+    """Whether the folder's files are a TinyLM's, ours or the original's."""
+    try:
+        stored = read_json(folder / CONFIG)
+    except (OSError, ValueError):
+        return False
+    return stored.get("model_type") == "tinyllm" or (stored.keys() >= {*SIZES} and (folder / WEIGHTS).exists())
+
+
+def add_ons(folder: Path) -> list[str]:
+    return [path.name.removesuffix("_tinyllm.py") for path in folder.glob("*_tinyllm.py") if path.name != MODEL_FILE]
 
 
 def check_nothing_is_lost(folder: Path, stage: Path) -> None:
     """A save replaces only a model's own files, and never the model file under an add-on made for another."""
     is_ours = holds_a_model(folder)
-    add_ons = [path.name for path in folder.glob("*_tinyllm.py") if path.name != MODEL_FILE]
     for new in stage.iterdir():
         old = folder / new.name
-        is_replaceable = not (is_ours and add_ons) if new.name == MODEL_FILE else is_ours
-        if is_replaceable or not old.exists() or old.read_bytes().splitlines() == new.read_bytes().splitlines():
-            continue
-        if is_ours:
-            raise ValueError(f"{add_ons[0]} is another release's: save elsewhere, or export {folder} onto itself first")
-        raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
+        needs_to_stay = not is_ours or (new.name == MODEL_FILE and add_ons(folder))
+        if needs_to_stay and old.exists() and old.read_bytes().splitlines() != new.read_bytes().splitlines():
+            if is_ours:
+                raise ValueError(f"{old} is another release's, and has add-ons: export it onto itself, with --force")
+            raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
 
 
 def reconcile(folder: Path, stage: Path) -> list[str]:
@@ -2187,17 +2196,18 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
     new = read_tokenizer_files(stage)
     if TOKENIZER in old and TOKENIZER not in new:
         raise ValueError(f"{folder / TOKENIZER} may be another model's: give this one a tokenizer, or remove it")
-    if not holds_a_model(folder) or not (folder / CONFIG).exists():
+    if not holds_a_model(folder):
         return []
     kept = {key: value for key, value in read_json(folder / CONFIG).items() if key not in Config.__dataclass_fields__}
     write_json(stage / CONFIG, kept | read_json(stage / CONFIG))
-    is_another = old.get(TOKENIZER) != new.get(TOKENIZER)
-    if TOKENIZER_CONFIG in old:
-        kept = {k: v for k, v in read_json(folder / TOKENIZER_CONFIG).items() if k == "auto_map" or not is_another}
+    outdated = [f"{name}/model.{name}" for name in add_ons(folder)]  # an add-on's own form of the weights
+    kept = parse_json(TOKENIZER_CONFIG, old.get(TOKENIZER_CONFIG, b"{}"))
+    if old.get(TOKENIZER) != new.get(TOKENIZER):
+        outdated += old
+        kept = {key: value for key, value in kept.items() if key == "auto_map"}
+    if kept:
         write_json(stage / TOKENIZER_CONFIG, kept | parse_json(TOKENIZER_CONFIG, new.get(TOKENIZER_CONFIG, b"{}")))
-    add_ons = [path.name.removesuffix("_tinyllm.py") for path in folder.glob("*_tinyllm.py")]
-    copies = [f"{name}/model.{name}" for name in add_ons]  # where an add-on keeps the weights in a form of its own
-    return copies + list(old) if is_another else copies
+    return outdated
 
 
 @contextlib.contextmanager
@@ -2209,49 +2219,64 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
     stage.mkdir(parents=True)
     try:
         yield stage
-        sync(stage)
+        sync(stage)  # the slow part, before the lock
         folder.mkdir(exist_ok=True)
         for _ in range(PATIENCE):
             with contextlib.suppress(FileExistsError):
                 (folder / LOCK).mkdir()
                 break
             time.sleep(0.01)
-        replace_files(folder, stage, check)
+        try:
+            roll_back(folder)  # a save that was killed
+            for leftover in (folder / LOCK).iterdir():  # of one that was killed when it had finished
+                (os.rmdir if leftover.is_dir() else os.unlink)(leftover)
+            if check:
+                check(folder, stage)
+            replace_files(folder, stage)
+        finally:
+            roll_back(folder)  # if this fails, the lock stays, and the old files in it
+            (folder / LOCK).replace(stage / LOCK)  # unlocks at once; the old files are deleted with the stage
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def replace_files(folder: Path, stage: Path, check: Callable[[Path, Path], None] | None) -> None:
-    """config.json goes first and comes last, so a kill leaves a folder that does not load. An error undoes it all."""
-    done: list[tuple[Path, Path]] = []
-    try:
-        if check:
-            check(folder, stage)
-        outdated = reconcile(folder, stage) if (stage / WEIGHTS).exists() else []
-        names = sorted((path.relative_to(stage).as_posix() for path in sync(stage)), key=CONFIG.__eq__)
-        moves = [(folder / name, folder / LOCK / name) for name in dict.fromkeys([*reversed(names), *outdated])]
-        moves += [(stage / name, folder / name) for name in names]
-        for source, target in moves:
-            if source.is_dir():
-                raise ValueError(f"{source} is a folder, where a file belongs: choose another place")
-            if os.path.lexists(source):
-                target.parent.mkdir(exist_ok=True)
-                done.append((source, source.replace(target)))
-    except BaseException:
-        for source, target in reversed(done):
-            target.replace(source)  # if this fails too, the lock stays, and the old files in it
-        (folder / LOCK).replace(stage / LOCK)
-        raise
-    (folder / LOCK).replace(stage / LOCK)
+def replace_files(folder: Path, stage: Path) -> None:
+    """A model's old files move into the lock, config.json first. Then the new ones come, config.json last."""
+    is_a_model = (stage / WEIGHTS).exists()
+    outdated = reconcile(folder, stage) if is_a_model else []
+    names = sorted(sync(stage), key=lambda name: name == CONFIG)
+    for name in dict.fromkeys([CONFIG, *names, *outdated] if is_a_model else []):
+        backup = folder / LOCK / name.replace("/", "+")
+        if (folder / name).is_dir():
+            raise ValueError(f"{folder / name} is a folder, where a file belongs: choose another place")
+        if os.path.lexists(folder / name):
+            (folder / name).replace(backup)
+        else:
+            backup.mkdir()  # which says that there was no such file
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (stage / name).replace(folder / name)
 
 
-def sync(folder: Path) -> list[Path]:
-    """The files in a folder, once they are on the disk."""
+def roll_back(folder: Path) -> None:
+    """Undo a replacement that did not get as far as config.json."""
+    if (folder / CONFIG).exists():
+        return
+    for backup in sorted((folder / LOCK).iterdir(), key=lambda path: path.name == CONFIG):
+        if backup.is_dir():
+            (folder / backup.name.replace("+", "/")).unlink(missing_ok=True)
+            backup.rmdir()
+        else:
+            backup.replace(folder / backup.name.replace("+", "/"))
+
+
+def sync(folder: Path) -> list[str]:
+    """The names of the files in a folder, once they are on the disk."""
     paths = [path for path in folder.rglob("*") if path.is_file()]
     for path in paths:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-    return paths
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
 # ==== 14. Checks on arguments and files ====
@@ -2418,9 +2443,12 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
+def given_options(args: argparse.Namespace) -> Settings:
+    return {name: value for name, value in vars(args).items() if name in TEXT_OPTIONS and value is not None}
+
+
 def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace) -> str:
-    options = {name: value for name, value in vars(args).items() if name in TEXT_OPTIONS and value is not None}
-    row, stream = model._pieces(prompt, args.max_new_tokens, options)
+    row, stream = model._pieces(prompt, args.max_new_tokens, given_options(args))
     if isinstance(prompt, str) and row.prompt_tokens < (length := row.prompt_length):
         print(
             f"[the model sees only the last {row.prompt_tokens:,} of the prompt's {length:,} tokens]", file=sys.stderr
@@ -2438,7 +2466,7 @@ def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace
 
 def hold_chat(model: TinyLM, args: argparse.Namespace) -> None:
     history = [] if args.system is None else [{"role": "system", "content": args.system}]
-    model.chat([*history, {"role": "user", "content": ""}], 0)  # fail before anything is typed
+    model.chat([*history, {"role": "user", "content": ""}], 0, **given_options(args))  # fail before anything is typed
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):

@@ -95,12 +95,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="the most runs of a cell")
     parser.add_argument("--seconds", type=float, default=8, help="a cell that has taken this long is not run again")
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="another modeling_tinyllm.py to time as well")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="write every figure to this JSON file")
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="write every figure to this JSON file, over those of the same shape and workload",
+    )
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(options.threads)
     names = [name for name in CONTESTANTS if re.search(options.contestants, name)]
     names = [name for name in names if options.baseline or not name.startswith("baseline")]
-    results = conditions(options)
+    results = json.loads(options.save.read_bytes()) if options.save and options.save.exists() else {}
+    results |= conditions(options)
     for shape in options.shapes:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             with process() as writer:

@@ -39,8 +39,9 @@ def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
     usual = dict(weights.layout.usual)
     if weights.layout.name == "harness" and "blocks.norm.bias" not in weights.parts:
         usual["activation"] = "gelu"
-    if any(UNREADABLE in settings for settings in sources.values()):
-        usual.pop("activation", None)  # the checkpoint has one of its own
+    if choices["activation"].value is None and any(UNREADABLE in settings for settings in sources.values()):
+        # a measurement would only find the nearest of ours
+        raise ValueError(f"the checkpoint's activation has no readable name: pass {HOW_TO_STATE['activation']}")
     for name, value in usual.items():
         if value and choices[name].value is None:
             choices[name] = Choice(value, f"assumed from the {weights.layout.name} layout", is_assumed=True)
@@ -52,8 +53,8 @@ def check_known(choices: dict[str, Choice]) -> None:
         if choice.value is None:
             setting = "head count" if name == "n_head" else name.replace("_", " ")
             raise ValueError(
-                f"the checkpoint does not record its {setting} in a form that can be "
-                f"read, nor do shapes show it: pass {HOW_TO_STATE[name]}, or sample_text=FILE to measure it"
+                f"the checkpoint does not record its {setting}, nor do shapes show it: "
+                f"pass {HOW_TO_STATE[name]}, or sample_text=FILE to measure it"
             )
 
 
@@ -68,8 +69,9 @@ def measured_choices(
         "attention_scale": list(SCALES),
     }
     best = {name: choice.value or candidates[name][0] for name, choice in choices.items()}
-    build(best)  # a stated value that is impossible fails here
     candidates["n_head"] = [count for count in candidates["n_head"] if is_possible(build, best | {"n_head": count})]
+    best["n_head"] = choices["n_head"].value or next(iter(candidates["n_head"]), 1)
+    build(best)  # a stated value that is impossible fails here
     measurements: dict[str, Measurement] = {}
     measured_at: dict[str, Choices] = {}
     for name in [*choices] * 3:

@@ -16,6 +16,8 @@ def exact_arithmetic() -> Iterator[None]:
         if torch.cuda.is_initialized():
             stack.enter_context(torch.autocast("cuda", enabled=False))
         stack.enter_context(exact_products())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         yield
 
 

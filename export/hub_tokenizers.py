@@ -19,25 +19,41 @@ def optional(module: str, purpose: str, package: str | None = None) -> Any:
         ) from None
 
 
-def from_folder(folder: Path) -> Tokenizer | None:
+def side_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).exists():
             settings |= read_json(folder / name)
+    return settings
+
+
+def from_folder(folder: Path) -> Tokenizer | None:
+    settings = side_settings(folder)
     if (folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(folder)
         if says_it_all(tokenizer, settings):
             return with_settings(tokenizer.source, settings, tokenizer.chat_template)
-    elif not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
-        return None
+        return from_auto_tokenizer(folder, has_own_file=True)
+    has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    if has_merges or (settings and (folder / "tokenizer.model").exists()):
+        return from_auto_tokenizer(folder, has_own_file=False)
+    return None
 
+
+def from_auto_tokenizer(folder: Path, has_own_file: bool) -> Tokenizer:
     transformers = optional("transformers", f"the tokenizer in {folder}")
+    settings = side_settings(folder)
+    options: dict[str, Any] = {} if has_own_file else {"tokenizer_file": None}
+    kind = transformers.AutoTokenizer
+    if not has_own_file and "tokenizer_class" not in settings and (folder / "vocab.json").exists():
+        kind = transformers.GPT2Tokenizer
+        vocab = read_json(folder / "vocab.json")
+        if not any(token.startswith("Ġ") for token in vocab) or any(token.endswith("</w>") for token in vocab):
+            raise ValueError(f"{folder / 'vocab.json'} is not byte-level BPE: pass the tokenizer's tokenizer.json")
+        if "<|endoftext|>" not in vocab:  # it would be added
+            options |= {name: None for name in NAMED_TOKENS[:3] if name not in settings}
     try:
-        if "tokenizer_class" in settings or (folder / "tokenizer.json").exists():
-            return from_transformers(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-        lacking = "<|endoftext|>" not in read_json(folder / "vocab.json")  # GPT2Tokenizer would add it
-        unset = {name: None for name in NAMED_TOKENS[:3] if lacking and name not in settings}
-        return from_transformers(transformers.GPT2Tokenizer.from_pretrained(folder, **unset))
+        return from_transformers(kind.from_pretrained(folder, trust_remote_code=False, **options))
     except Exception as error:  # its parsers raise no narrower class
         raise ValueError(f"transformers cannot read the tokenizer in {folder}: {error}") from error
 

@@ -98,6 +98,7 @@ NANOGPT = Layout(
     rules(INNER, "ln_1.", "attn.c_attn.", "attn.c_proj.", "ln_2.", "mlp.c_fc.", "mlp.c_proj."),
     facts={"final_norm": "layernorm"},
     usual={"activation": "gelu"},
+    switches=gpt2_switches,
     optional_biases=True,
 )
 
@@ -106,7 +107,6 @@ GPT2 = replace(
     name="GPT-2",
     inner={name: Rule(*rule.theirs, transform=transpose) for name, rule in NANOGPT.inner.items()},
     usual={"activation": "gelu_tanh"},
-    switches=gpt2_switches,
     optional_biases=False,
     is_transposed=True,
 )

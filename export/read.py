@@ -38,7 +38,7 @@ class Checkpoint:
 def read(path: Path, trust: bool) -> Checkpoint:
     if path.is_dir():
         return read_folder(path, trust)
-    if path.name in WEIGHT_FILES and path.is_file():
+    if (path.name in WEIGHT_FILES or path.suffix == ".safetensors") and path.is_file():
         return read_folder(path.parent, trust, path)
     return read_file(path, trust)
 
@@ -99,9 +99,11 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
 
     pickled, replaced = open_inertly(path, trust)
     content = plain(pickled)
+    if isinstance(content, list):  # such as a state_dict and an optimizer's
+        content = {f"item{n}": item for n, item in enumerate(content)}
     sets = tensor_sets(content)
     if not any("." in name for tensors in sets.values() for name in tensors):
-        raise no_state_dict(path, content)
+        raise no_state_dict(path, plain(pickled))
     vocabularies: dict[str, Any] = {}
     for where, place in find_settings(content).items():
         if where.rpartition(".")[2] not in VOCABULARY_KEYS:

@@ -24,6 +24,8 @@ def read_settings(content: Any) -> Sources:
         for key, value in found.items():
             if value is not None and value is not False and is_activation_key(key):
                 name = activation_name(value)
+                if name is None and isinstance(value, str) and re.fullmatch(r"\w*(lu|tanh)\w*", value.lower()):
+                    name = value  # one that we lack, such as quick_gelu
                 settings[key if name else UNREADABLE] = name or key
             elif not isinstance(value, dict | list) or key == "eos_token_id":
                 settings[key] = value

@@ -67,4 +67,6 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
                 containers.add(unfilled[2])
                 stand_ins[unfilled[2]] = stand_in_for(unfilled[2], OrderedDict if unfilled[1] == "SETITEM" else list)
             elif len(stand_ins) == len(allowed):
-                raise
+                raise ValueError(
+                    str(error).replace("trust=True (--trust-checkpoint)", "trust_checkpoint=True")
+                ) from error

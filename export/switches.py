@@ -39,7 +39,7 @@ def llama_switches(sources: Sources) -> dict[str, Any]:
             kind = settings.get("rope_type", settings.get("type", "default"))
             if kind != "default":
                 raise ValueError(f"{where} asks for {kind!r} rope scaling, which TinyLM cannot reproduce")
-    refuse_others(sources, {"partial_rotary_factor": 1})
+    refuse_others(sources, {"model_type": "llama", "partial_rotary_factor": 1})
     epsilon = stated(sources, "layer_norm_eps", 1e-6)
     return LLAMA_STYLE | {"block_size": window, "norm_eps": epsilon, "rope_theta": stated(sources, "rope_theta", 1e4)}
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import BYTE_OF, Tokenizer, local_folder
+from modeling_tinyllm import BYTE_OF, Tokenizer, local_folder, read_json
 
-from .hub_tokenizers import from_folder, from_transformers, optional
+from .hub_tokenizers import from_auto_tokenizer, from_folder, from_transformers, optional
 
 SPECIAL = re.compile(r"<.+>|\[.+\]")
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
@@ -29,14 +29,16 @@ VARIED_TEXT = [
 ]
 
 
-def given_tokenizer(given: Any, rows: int) -> Tokenizer:
+def given_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Tokenizer:
     if hasattr(given, "encode_prompt"):  # ours, from any copy of the model file
         return Tokenizer(given.source, given.files)
     if isinstance(given, str):
-        return from_string(given, rows)
+        return from_string(given, rows, allow_padding)
     if isinstance(given, Path):
         return from_path(given)
-    if isinstance(given, list | tuple | Mapping):
+    if isinstance(given, list | tuple):
+        return from_symbols(given) if allow_padding else filling(from_symbols(given), rows)
+    if isinstance(given, Mapping):
         return from_symbols(given)
     if hasattr(given, "backend_tokenizer"):
         return checked(from_transformers(given), lambda text: given(text, verbose=False).input_ids)
@@ -49,7 +51,7 @@ def given_tokenizer(given: Any, rows: int) -> Tokenizer:
     return from_own_class(given)
 
 
-def from_string(given: str, rows: int) -> Tokenizer:
+def from_string(given: str, rows: int, allow_padding: bool) -> Tokenizer:
     if len(given) == len(set(given)) == rows:
         return from_symbols(given)
     if given == "bytes":
@@ -62,16 +64,37 @@ def from_string(given: str, rows: int) -> Tokenizer:
         return from_path(local_folder(SHORT_NAMES.get(given, given), files=TOKENIZER_FILES))
     if len(set(given)) < len(given):
         raise ValueError(f"tokenizer= is a string with repeats, and no file or Hub name. It takes {KINDS}")
-    return from_symbols(given)
+    return from_symbols(given) if allow_padding else filling(from_symbols(given), rows)
+
+
+def filling(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """Characters that leave rows unused may have had other ids in training, as when 0 is kept for padding."""
+    if tokenizer.vocab_size < rows:
+        raise ValueError(
+            f"{tokenizer.vocab_size} characters do not fill the embedding's {rows} rows: pass the dict of their ids, "
+            f"or allow_padding=True if they do start at 0. Otherwise, tokenizer= takes {KINDS}"
+        )
+    return tokenizer
 
 
 def from_path(path: Path) -> Tokenizer:
-    folder = path.parent if path.name in ("tokenizer.json", "vocab.json") and path.is_file() else path
+    if path.is_dir():
+        return in_folder(path) or Tokenizer.from_file(path)  # which names what is missing
     if path.is_file() and path.suffix == ".pkl":
         return from_meta(path)
     if path.is_file() and path.suffix == ".model":
         return from_sentencepiece(path.read_bytes())
-    return (from_folder(folder) if folder.is_dir() else None) or Tokenizer.from_file(path)
+    if path.name == "vocab.json" and path.with_name("merges.txt").exists():
+        return from_auto_tokenizer(path.parent, has_own_file=False)
+    content = read_json(path)
+    if all(isinstance(value, int) for value in content.values()):  # a dict of characters
+        return from_symbols(content)
+    return (from_folder(path.parent) if path.name == "tokenizer.json" else None) or Tokenizer.from_file(path)
+
+
+def in_folder(folder: Path) -> Tokenizer | None:
+    others = [folder / name for name in ("meta.pkl", "tokenizer.model") if (folder / name).is_file()]
+    return from_folder(folder) or (from_path(others[0]) if others else None)
 
 
 def from_symbols(given: Any) -> Tokenizer:
@@ -79,8 +102,8 @@ def from_symbols(given: Any) -> Tokenizer:
     if isinstance(given, Mapping):
         by_id = given if 0 in given else {i: symbol for symbol, i in given.items() if isinstance(i, int)}
         given = [by_id.get(i) for i in range(len(given))]
-    if not all(isinstance(symbol, str) for symbol in given):
-        raise ValueError("a character vocabulary must hold strings, under the ids from 0 up with no gap")
+    if not isinstance(given, str | list | tuple) or not all(isinstance(symbol, str) for symbol in given):
+        raise ValueError("a character vocabulary must hold strings in order, under the ids from 0 up with no gap")
     marks = [symbol for symbol in given if len(symbol) != 1]
     if words := [mark for mark in marks if not SPECIAL.fullmatch(mark)]:
         raise ValueError(f"the vocabulary holds {words[0]!r}, and does not say how a text is split into such pieces")
@@ -172,7 +195,7 @@ def checked(tokenizer: Tokenizer, encode: Callable[[str], list[int]]) -> Tokeniz
     """The tokenizer, if it gives the source's ids for varied text and for text made of its own tokens."""
     draw = random.Random(0)
     ids = sorted(set(tokenizer.vocab.values()) - tokenizer.special_ids)
-    own_text = [tokenizer.decode(draw.choices(ids, k=12)) for _ in range(200)]
+    own_text = [tokenizer.decode(draw.choices(ids, k=12)) for _ in range(200 if ids else 0)]
     compared = 0
     for text in VARIED_TEXT + own_text:
         try:

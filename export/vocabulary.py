@@ -7,10 +7,9 @@ from typing import Any
 
 from modeling_tinyllm import TinyLM, Tokenizer, as_list, check_fit, end_setting, read_text
 
-from .hub_tokenizers import from_folder
 from .options import Options
 from .read import Checkpoint
-from .tokenizer_kinds import from_path, from_symbols, given_tokenizer
+from .tokenizer_kinds import from_symbols, given_tokenizer, in_folder
 
 Found = dict[str, Tokenizer | None]  # by where each is from
 OWN = "the model"
@@ -25,7 +24,7 @@ def checkpoint_tokenizer(options: Options, rows: int, checkpoint: Checkpoint) ->
     if not found and checkpoint.own_tokenizer:
         found = {OWN: checkpoint.own_tokenizer()}
     elif not found:
-        found = {"beside the checkpoint": tokenizer_beside(checkpoint.files[0].parent)}
+        found = {"beside the checkpoint": in_folder(checkpoint.files[0].parent)}
     return choose(found, options, rows)
 
 
@@ -39,13 +38,8 @@ def live_tokenizer(options: Options, rows: int, model: Any) -> tuple[Tokenizer |
 
 def stated_tokenizers(options: Options, rows: int) -> Found:
     if options.tokenizer is not None:
-        return {"tokenizer=": given_tokenizer(options.tokenizer, rows)}
+        return {"tokenizer=": given_tokenizer(options.tokenizer, rows, options.allow_padding)}
     return {} if options.chars is None else {"chars=": from_lesson_text(Path(options.chars), rows)}
-
-
-def tokenizer_beside(folder: Path) -> Tokenizer | None:
-    others = [folder / name for name in ("meta.pkl", "tokenizer.model") if (folder / name).is_file()]
-    return from_folder(folder) or (from_path(others[0]) if others else None)
 
 
 def choose(found: Found, options: Options, rows: int) -> tuple[Tokenizer | None, str]:

@@ -1,11 +1,13 @@
 """Write the folder: refuse to lose anything, stage every file, check the result, then move it into place."""
 
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
 import torch
 
+import modeling_tinyllm
 from modeling_tinyllm import TinyLM, read_json, read_text, staged, write_model
 
 from .addons import add_onnx, add_transformers, wanted_add_ons
@@ -16,6 +18,7 @@ from .report import Report
 
 CARD = "README.md"
 WEIGHTS = "model.safetensors"
+SIDE_FILES = ("chat_template.jinja", "generation_config.json")
 MODEL_FILES = (WEIGHTS, "config.json", "tokenizer.json", "modeling_tinyllm.py", CARD)
 
 
@@ -26,11 +29,18 @@ def is_onto_itself(out: Path, inputs: list[Path]) -> bool:
     return inputs[0].parent.samefile(out) and read_json(out / "config.json").get("model_type") == "tinyllm"
 
 
+def is_edited(model_file: Path) -> bool:
+    """Whether a folder's model file is not ours: another release's, or one that a person has changed."""
+    return model_file.exists() and read_text(model_file) != inspect.getsource(modeling_tinyllm)
+
+
 def check_targets(out: Path, inputs: list[Path], options: Options, names: Iterable[str] = MODEL_FILES) -> None:
     taken = [out / name for name in names if (out / name).exists() or (out / name).is_symlink()]
     if is_onto_itself(out, inputs):
         taken = [out / "tokenizer.json"] if options.tokenizer is not None or options.chars is not None else []
         taken += [out / "chat_template.jinja"] if options.chat_template else []
+        if is_edited(out / "modeling_tinyllm.py"):
+            taken.append(out / "modeling_tinyllm.py")
         taken = [target for target in taken if target.exists()]
     for target in taken:
         if target.exists() and any(map(target.samefile, inputs)):
@@ -79,5 +89,7 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
         if (card := model_card(model, options.license, add_ons, proof.max_error, old_card)) != old_card:
             (stage / CARD).write_text(card, "utf-8")
         files = staged_files(stage)
+    if kept := [name for name in SIDE_FILES if (out / name).exists() and name not in files]:
+        facts["kept"] = f"{', '.join(kept)}, which the folder had already, and which now serve this model"
     shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)
     return Report(out, files, model.config, proof.max_error, conversion.facts | {"shape": shape} | facts)

@@ -256,6 +256,7 @@ class Hobby(Nameless):
             self.register_buffer("waves", sinusoids(500))
         if h.trap == "blocks twice":
             self.put(again=nn.Sequential(*self["blocks"]))
+        self.history = []
         self.cache = torch.ones(9, 9, dtype=torch.bool)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("triangle", torch.ones(WINDOW, WINDOW).tril())
@@ -274,6 +275,7 @@ class Hobby(Nameless):
         if h.trap == "counts its calls":
             self.calls += 1
             self.latest = ids
+            self.history.append(T)
         x = self["tokens"](ids) * h.embedding_scale
         if h.positions == "table":
             x = x + self["table"](torch.arange(T))

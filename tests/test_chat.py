@@ -3,7 +3,20 @@
 import json
 
 import pytest
-from helpers import TEXT, Reads, TinyLM, assistant, auto_tokenizer, download, python, scripted, tiny, train_bpe, user
+from helpers import (
+    TEXT,
+    Reads,
+    TinyLM,
+    assistant,
+    auto_tokenizer,
+    download,
+    edit_json,
+    python,
+    scripted,
+    tiny,
+    train_bpe,
+    user,
+)
 
 from modeling_tinyllm import Tokenizer
 
@@ -156,3 +169,22 @@ def test_smollm2_replies_as_in_transformers(export):
         reply = theirs(messages, max_new_tokens=30, do_sample=False)[0]["generated_text"][-1]
         assert ours.chat(messages, 30, temperature=0) == reply["content"].strip()
         messages.append(reply)
+
+
+def test_what_a_template_is_not_given_is_as_in_transformers(tmp_path):
+    model, theirs = with_template(tmp_path, "{{ pad_token }}{% if tools is not none %}Tools{% endif %}" + MARKERS)
+    edit_json(tmp_path / "model/tokenizer_config.json", pad_token=None)
+    assert prompt_of(TinyLM.from_pretrained(tmp_path / "model"), TALK[:1]) == their_prompt(theirs, TALK[:1])
+
+
+def test_a_template_that_is_taken_away_stays_away(tmp_path):
+    model, _ = with_template(tmp_path, MARKERS)
+    model.tokenizer.chat_template = None
+    model.save_pretrained(tmp_path / "model")
+    assert not TinyLM.from_pretrained(tmp_path / "model").tokenizer.chat_template
+
+
+def test_markers_that_are_in_the_vocabulary_but_not_listed_as_added():
+    model = tiny()
+    model.tokenizer = Tokenizer(json.dumps(json.loads(train_bpe().to_str()) | {"added_tokens": []}).encode())
+    assert prompt_of(model, [user("a")]) == [1, *model.tokenizer.encode("a"), 3, 2]

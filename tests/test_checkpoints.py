@@ -117,3 +117,16 @@ def test_the_prefix_that_the_harness_recommends(model, tmp_path):
 def test_a_checkpoint_that_was_zipped_again(model, tmp_path):
     torch.save(model.state_dict(), tmp_path / "run.pt")
     assert_same_logits(TinyLM.from_checkpoint(rezip(tmp_path / "run.pt"), trust=True), model)
+
+
+@pytest.mark.parametrize("other", [{"activation": "relu"}, {"n_head": 2}, {"norm_first": False}])
+def test_our_state_dict_never_loads_as_another_model(model, other):
+    with pytest.raises(RuntimeError, match=f"{next(iter(other))}="):
+        tiny(**other).load_state_dict(model.state_dict())
+    assert tiny(**other).load_state_dict(model.state_dict(), strict=False).missing_keys == []
+
+
+def test_a_second_models_record_is_not_taken(tmp_path):
+    first, second = (tiny(positions="rope", rope_theta=theta).state_dict() for theta in (50.0, 500.0))
+    with pytest.raises(ValueError, match="rope_theta is in conflict"):
+        load(tmp_path, {"model": first, "teacher": second})

@@ -52,7 +52,13 @@ def test_a_vocabulary_in_the_checkpoint(export, tmp_path, held):
 
 
 @pytest.mark.parametrize(
-    "held", [{"chars": list("ab")}, {"args": {"chars": "a.md"}}, {"chars": "zab", "stoi": {"the": 0, "a": 1, "b": 2}}]
+    "held",
+    [
+        {"chars": list("ab")},
+        {"chars": set("zab")},
+        {"args": {"chars": "a.md"}},
+        {"chars": "zab", "stoi": {"the": 0, "a": 1, "b": 2}},
+    ],
 )
 def test_characters_that_may_not_be_the_ids_of_training_are_not_used(export, held):
     assert export({"model": Lesson(3).state_dict(), **held}, "--n-head", 4).tokenizer is None
@@ -138,6 +144,12 @@ def test_our_own_folder(export, model, folder):
 def test_weights_are_found_by_structure(export, twin, key, prefix):
     state = {prefix + name: tensor for name, tensor in twin.state_dict().items()}
     assert_same_logits(export({key: state, "config": {"model": {"n_head": 4}}}), twin)
+
+
+def test_a_state_dict_in_a_tuple(export, twin):
+    assert_same_logits(
+        export((twin.state_dict(), torch.optim.Adam(twin.parameters()).state_dict()), "--n-head", 4), twin
+    )
 
 
 def test_safetensors_that_kept_only_the_head_of_a_tied_pair(export, twin, tmp_path):

@@ -133,7 +133,7 @@ def test_the_model_is_left_as_it_was(tmp_path, fault):
         before = snapshot()
         with torch.autocast("cpu"), pytest.raises(ValueError) if fault else torch.inference_mode():
             assert export(model, tmp_path / "out").max_error < 1e-4
-        assert snapshot() == before
+        assert snapshot() == before and model.history == []
     finally:
         torch.set_float32_matmul_precision("highest")
 

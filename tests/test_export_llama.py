@@ -54,6 +54,12 @@ def test_what_cannot_be_reproduced_is_named(export, tmp_path, settings, message)
     assert message in export.refusal(tmp_path / "llama")
 
 
+def test_another_family_under_the_same_names_is_refused(export):
+    model = llama()
+    config = model.config.to_dict() | {"model_type": "gemma"}
+    assert "model_type 'gemma'" in export.refusal({"model": model.state_dict(), "config": config})
+
+
 def test_a_head_size_of_its_own_is_refused(export, tmp_path):
     llama(head_dim=16).save_pretrained(tmp_path / "llama")
     assert "head size is not the width over the head count" in export.refusal(tmp_path / "llama")

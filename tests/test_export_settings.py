@@ -65,7 +65,7 @@ def test_an_activation_without_a_readable_name_is_asked_for(export, recorded):
     assert_same_logits(export(checkpoint, "--activation", "relu"), twin)
 
 
-@pytest.mark.parametrize("recorded", ["tanh", nn.ELU(), Named(32, "tanh")])
+@pytest.mark.parametrize("recorded", ["tanh", "quick_gelu", nn.ELU(), Named(32, "tanh")])
 def test_an_activation_that_we_lack_is_refused(export, recorded):
     checkpoint = {"model": Twin().state_dict(), "n_head": 4, "config" if type(recorded) is Named else "act": recorded}
     assert "activation must be one of" in export.refusal(checkpoint)

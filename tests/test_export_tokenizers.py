@@ -1,6 +1,7 @@
 """Tokenizers as people have them, and the layouts of the two courses."""
 
 import io
+import json
 import os
 import pickle
 import sys
@@ -30,7 +31,7 @@ def convert(tmp_path):
 
 class OwnClass:
     def __init__(self, shift=0):
-        self.table, self.shift = STOI, shift
+        self.marks, self.table, self.shift = {"<pad>": 0}, STOI, shift
 
     def encode(self, text):
         return [self.table[character] + self.shift for character in text]
@@ -53,6 +54,8 @@ def test_characters_among_marks(convert):
         (["the", "owl"], "does not say how a text is split"),
         ("the whole training text", "a string with repeats"),
         ({"a": 0, "b": 2}, "no gap"),
+        ("char", "4 characters do not fill"),
+        ([chr(n) for n in range(299)], "299 characters do not fill"),
         (set("ab"), "cannot convert a set"),
         (OwnClass(1), "cannot convert a OwnClass"),
         ("missing.json", "does not exist"),
@@ -61,6 +64,18 @@ def test_characters_among_marks(convert):
 def test_what_is_no_tokenizer(convert, given, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         convert(given, 300)
+
+
+def test_characters_in_a_json_file(convert, tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps(STOI))
+    assert convert(tmp_path / "vocab.json", len(CHARS)).vocab == STOI
+
+
+def test_merges_that_are_not_byte_level_are_refused(export, tmp_path):
+    theirs = tokenizers.CharBPETokenizer()
+    theirs.train_from_iterator([TEXT], show_progress=False)
+    theirs.save_model(str(tmp_path))
+    assert "is not byte-level BPE" in export.refusal(tiny().state_dict())
 
 
 def test_bytes(convert):

@@ -51,6 +51,7 @@ def test_a_kill_at_any_rename_never_leaves_a_mix_that_loads(folder, tmp_path, mo
         moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
         return replace(source, target)
 
+    before = contents(folder)
     monkeypatch.setattr(Path, "replace", photograph)
     new.save_pretrained(folder)
     monkeypatch.undo()
@@ -58,9 +59,14 @@ def test_a_kill_at_any_rename_never_leaves_a_mix_that_loads(folder, tmp_path, mo
     assert_same_logits(TinyLM.from_pretrained(moments[0]), tiny())
     assert_same_logits(TinyLM.from_pretrained(moments[-1]), new)
     assert len(moments) == 9
+    new.save_pretrained(moments[-1])
+    assert set(os.listdir(moments[-1])) >= FOUR and not (moments[-1] / ".tinyllm-replacing").exists()
     for moment in moments[1:-1]:
-        with pytest.raises(FileNotFoundError, match="config.json"):
+        with pytest.raises(FileNotFoundError, match="was killed: its config.json and other old files are in"):
             TinyLM.from_pretrained(moment)
+        with pytest.raises(ValueError, match="may be another model's"):
+            tiny(2).save_pretrained(moment)
+        assert contents(moment) == before  # the next save puts the old model back, even one that is then refused
         new.save_pretrained(moment)
         assert_same_logits(TinyLM.from_pretrained(moment), new)
     assert_same_logits(TinyLM.from_pretrained(folder), new)
@@ -111,6 +117,30 @@ def test_saving_beside_the_tokenizer_from_training(model, tmp_path):
     model.tokenizer.save(tmp_path)
     model.save_pretrained(tmp_path)
     assert set(os.listdir(tmp_path)) == FOUR
+
+
+@pytest.mark.parametrize("interrupted", range(6))
+def test_ctrl_c_just_after_any_rename_leaves_the_old_model(tmp_path, tokenizer, monkeypatch, interrupted):
+    tiny().save_pretrained(tmp_path)
+    new, replace, calls, before = tiny(1), Path.replace, iter(range(99)), contents(tmp_path)
+    new.tokenizer = tokenizer
+
+    def interrupt_once(source, target):
+        replace(source, target)
+        if next(calls) == interrupted:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        new.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_code_that_a_person_appended_to_the_file_is_saved(folder):
+    edited = (folder / "modeling_tinyllm.py").read_bytes() + b"\nMINE = 1\n"
+    (folder / "modeling_tinyllm.py").write_bytes(edited)
+    python("-c", "from modeling_tinyllm import *; TinyLM.from_pretrained('.').save_pretrained('.')", cwd=folder)
+    assert (folder / "modeling_tinyllm.py").read_bytes() == edited
 
 
 def test_a_persons_keys_in_the_config_stay(model, folder):

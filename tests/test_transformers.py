@@ -145,9 +145,10 @@ def test_a_folder_exported_onto_itself_gains_the_adapter(export, model, folder):
 def test_an_adapter_is_never_left_with_another_releases_model_file(export, model):
     export(model.state_dict(), "--transformers")
     (export.out / "modeling_tinyllm.py").write_text("# another release")
-    with pytest.raises(ValueError, match="transformers_tinyllm.py is another release's.*onto itself"):
+    with pytest.raises(ValueError, match="is another release's, and has add-ons.*onto itself, with --force"):
         tiny(1).save_pretrained(export.out)
-    export(export.out)
+    assert "already has modeling_tinyllm.py" in export.refusal(export.out)
+    export(export.out, "--force")
     tiny(1).save_pretrained(export.out)
     torch.testing.assert_close(from_transformers(export.out)(IDS).logits, tiny(1)(IDS), atol=1e-4, rtol=0)
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+TORCHS_OWN = set(vars(nn.Module()))
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The network inside DDP, torch.compile, or a training module that has no forward of its own."""
@@ -42,6 +44,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                 module._parameters.update({k: stand_ins[p] for k, p in module._parameters.items() if p is not None})
                 for holder in (module._buffers, vars(module)):  # a forward pass may write into these
                     holder.update({k: in_float32(t).clone() for k, t in holder.items() if isinstance(t, Tensor)})
+                own = {k: v for k, v in vars(module).items() if type(v) in (list, dict) and k not in TORCHS_OWN}
+                vars(module).update({name: container.copy() for name, container in own.items()})
             yield
         finally:
             for module, *contents in saved:
