@@ -463,10 +463,17 @@ def probabilities(logits: Tensor, options: Options) -> Tensor:
     return chances
 
 
+@functools.cache
+def noise_is_a_logarithm() -> bool:
+    """Whether this torch draws exponential noise as -log(1 - u). Older ones use MKL's generator."""
+    noise = torch.empty(64, dtype=torch.float64, device="cpu").exponential_(generator=torch.Generator())
+    return noise.allclose(-(-torch.rand(64, dtype=torch.float64, device="cpu", generator=torch.Generator())).log1p())
+
+
 def exponential_noise(like: Tensor, tokens: Tensor | None, generator: torch.Generator | None) -> Tensor:
     """What `like.exponential_()` would draw, in the columns `tokens`."""
     device = generator.device if generator else like.device
-    if device.type == "cpu" and like.is_cpu and tokens is not None:  # the same numbers, with fewer logarithms
+    if device.type == "cpu" and like.is_cpu and tokens is not None and noise_is_a_logarithm():  # so take only a few
         uniform = torch.rand(like.shape, dtype=torch.float64, device=device, generator=generator)
         return uniform.gather(1, tokens).neg_().log1p_().neg_()
     noise = torch.empty_like(like, device=device).exponential_(generator=generator).to(like.device)
@@ -2123,7 +2130,7 @@ def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
         before = stamp()
         try:
             result = read(folder)
-        except (OSError, ValueError):
+        except Exception:  # a file that goes meanwhile fails in many ways
             if stamp() == before:
                 raise
         else:

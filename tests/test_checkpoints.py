@@ -76,7 +76,7 @@ COPIES = {
 def test_a_copied_state_dict_still_knows_its_activation(export, tmp_path, copy):
     state = COPIES[copy](tiny(activation="relu").state_dict())
     assert load(tmp_path, state, n_head=4).config.activation == "relu"
-    assert export(state, "--n-head", 4).config.activation == "relu"
+    assert export(state, "--n-head", 4, "--trust-checkpoint").config.activation == "relu"
     tiny(activation="relu").load_state_dict(state)
     with pytest.raises(RuntimeError, match="activation=relu"):
         tiny().load_state_dict(state)
@@ -95,7 +95,7 @@ def test_a_changed_model_is_never_loaded_as_a_plain_one(export, model, tmp_path,
     checkpoint = {"model": copy(model.state_dict()), "hparams": {"n_head": 4, "activation": "gelu"}}
     with pytest.raises(ValueError, match="layers were changed"):
         load(tmp_path, checkpoint)
-    assert "layers were changed" in export.refusal(checkpoint)
+    assert "layers were changed" in export.refusal(checkpoint, "--trust-checkpoint")
     model.load_state_dict(checkpoint["model"])
 
 

@@ -89,7 +89,7 @@ def test_a_folder_of_the_first_release_opens():
     model = TinyLM.from_pretrained(ROOT / "tests/format_1")
     expected = json.loads((ROOT / "tests/format_1/expected.json").read_bytes())
     assert model.score("the red fox.").logprobs == pytest.approx(expected["logprobs"], abs=1e-4)
-    assert model.complete("the", 20, seed=1) == expected["text"]
+    assert model.complete("the", 20, temperature=0) == expected["text"]
 
 
 @pytest.fixture
