@@ -1401,14 +1401,18 @@ class LibraryCodec:
     """Every other tokenizer.json, run by the `tokenizers` package."""
 
     unfinished: tuple[str, ...] = ("\ufffd",)
+    unknown = -1
 
     def __init__(self, spec: dict[str, Any]) -> None:
         try:
             import tokenizers
         except ImportError:
             raise ValueError("this kind of tokenizer needs one more package: pip install tokenizers") from None
-        if "merges" in spec["model"] and not spec["model"].get("unk_token") and spec.get("version") != "2.0":
-            spec["model"]["unk_token"] = "\0none\0"  # so that an unknown character is an error, and not skipped
+        model = spec["model"]
+        if "merges" in model and not model.get("unk_token"):  # it would skip what it cannot spell, so have it say so
+            model["vocab"] |= {token["content"]: token["id"] for token in spec["added_tokens"]}
+            model["unk_token"] = uuid.uuid4().hex
+            model["vocab"][model["unk_token"]] = self.unknown = max(model["vocab"].values()) + 1
         text = json.dumps(spec | {"truncation": None, "padding": None})
         self.kind = f"{spec['model'].get('type', 'model')} through tokenizers"
         self.reader: Any = tokenizers.Tokenizer.from_str(text)
@@ -1419,7 +1423,7 @@ class LibraryCodec:
             plain: Any = tokenizers.Tokenizer.from_str(text)
             plain.encode_special_tokens = True
             self.encode_plain = plain.encode
-        self.vocab: dict[str, int] = self.reader.get_vocab()
+        self.vocab: dict[str, int] = {token: i for token, i in self.reader.get_vocab().items() if i != self.unknown}
         self.special = {token["content"] for token in spec["added_tokens"] if token.get("special")}
 
         # What the file's template puts around a text, found by encoding one with and without it.
@@ -1434,7 +1438,10 @@ class LibraryCodec:
 
     def encode(self, text: str, plain: bool) -> list[int]:
         try:
-            return (self.encode_plain if plain else self.reader.encode)(text, add_special_tokens=False).ids
+            ids = (self.encode_plain if plain else self.reader.encode)(text, add_special_tokens=False).ids
+            if self.unknown in ids:
+                raise ValueError("a part of it is not in the vocabulary")
+            return ids
         except Exception as error:  # the package raises no narrower class
             if len(text) == 1:
                 raise unknown_character(text) from None
