@@ -1759,8 +1759,10 @@ class ChatFormat:
             return [token[0]]
         return [re.sub(r"^\s*\n", "\n", marker.rstrip()) or marker for marker in (after, before) if marker.strip("\t ")]
 
-    def check_system_role(self) -> None:
-        """A template without one leaves the message out, or writes it as another role's."""
+    def check_roles(self, messages: Messages) -> None:
+        """A template without a system role leaves such a message out, or writes it as another role's."""
+        if all(message["role"] != "system" for message in messages):
+            return
         shown = self.sketch("system", "user")
         others = []
         for role in ("user", "assistant"):
@@ -1771,8 +1773,6 @@ class ChatFormat:
 
     def encode(self, messages: Messages, is_prompt: bool = False) -> list[int]:
         """A special token in a message is kept from the template under another name, and then spelled out."""
-        if any(message["role"] == "system" for message in messages):
-            self.check_system_role()
         mark = uuid.uuid4().hex
         disguised = []
         for message in messages:
@@ -1791,6 +1791,7 @@ class ChatFormat:
 
     def prompt(self, messages: Messages, block_size: int) -> list[int]:
         """The conversation, less the oldest turns that do not fit. A system message at its start stays."""
+        self.check_roles(messages)
         system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
         starts = [n for n, message in enumerate(messages) if n == len(system) or message["role"] == "user"]
         starts = starts or [len(messages)]
@@ -1800,6 +1801,7 @@ class ChatFormat:
         return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)) <= block_size)])
 
     def with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        self.check_roles(messages)
         ids = self.encode(messages)
         mask = [False] * len(ids)
         for n, message in enumerate(messages):

@@ -59,7 +59,6 @@ def sample_ids(tokenizer: Tokenizer, text: str) -> Tensor:
     return torch.tensor(ids)
 
 
-@torch.no_grad()
 def token_losses(model: TinyLM, ids: Tensor) -> list[Tensor]:
     window = min(WINDOW, model.block_size)
     pairs = zip(ids[:-1].split(window), ids[1:].split(window), strict=True)

@@ -23,7 +23,6 @@ class Sample(NamedTuple):
     columns: Tensor
     logits: Tensor
 
-    @torch.no_grad()
     def error(self, model: TinyLM) -> float:
         ours = model(self.ids[None])[0, self.positions][:, self.columns]
         return float((ours - self.logits).abs().max().nan_to_num(torch.inf))
@@ -63,7 +62,6 @@ def differences(loaded: TinyLM, model: TinyLM, dtype: torch.dtype) -> list[str]:
     return faults
 
 
-@torch.no_grad()
 def prove(folder: Path, conversion: Conversion, dtype: torch.dtype) -> Proof:
     """Raise unless the folder is the converted model; else say what was compared."""
     model = conversion.model

@@ -6,8 +6,6 @@ from modeling_tinyllm import settle
 
 from .settings import Sources
 
-LLAMA_STYLE = {"norm": "rmsnorm", "final_norm": "rmsnorm", "gated_mlp": True, "positions": "rope"}
-
 
 def stated(sources: Sources, name: str, default: Any = None) -> Any:
     value, _ = settle(name, sources)
@@ -40,13 +38,22 @@ def llama_switches(sources: Sources) -> dict[str, Any]:
             if kind != "default":
                 raise ValueError(f"{where} asks for {kind!r} rope scaling, which TinyLM cannot reproduce")
     refuse_others(sources, {"model_type": "llama", "partial_rotary_factor": 1})
-    epsilon = stated(sources, "layer_norm_eps", 1e-6)
-    return LLAMA_STYLE | {"block_size": window, "norm_eps": epsilon, "rope_theta": stated(sources, "rope_theta", 1e4)}
+    return llama_style(sources, window, usual_epsilon=1e-6)
 
 
 def llama2c_switches(sources: Sources) -> dict[str, Any]:
     sources = {where: settings for where, settings in sources.items() if "init_from" not in settings}
     refuse_others(sources, {"use_scaled_rope": False})
-    window = stated(sources, "max_seq_len")
-    epsilon = stated(sources, "layer_norm_eps", 1e-5)
-    return LLAMA_STYLE | {"block_size": window, "norm_eps": epsilon, "rope_theta": stated(sources, "rope_theta", 1e4)}
+    return llama_style(sources, stated(sources, "max_seq_len"), usual_epsilon=1e-5)
+
+
+def llama_style(sources: Sources, window: int, usual_epsilon: float) -> dict[str, Any]:
+    return {
+        "norm": "rmsnorm",
+        "final_norm": "rmsnorm",
+        "gated_mlp": True,
+        "positions": "rope",
+        "block_size": window,
+        "norm_eps": stated(sources, "layer_norm_eps", usual_epsilon),
+        "rope_theta": stated(sources, "rope_theta", 1e4),
+    }
