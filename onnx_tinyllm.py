@@ -346,7 +346,8 @@ class Session:
     """A graph, ready to run. Threads may share it."""
 
     def __init__(self, model: Any, precision: str) -> None:
-        graph = FastGraph(model, precision)
+        with torch.device("cpu"):  # whatever the default is
+            graph = FastGraph(model, precision)
         self.cache_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
         self.vocab_size = model.config.vocab_size
         large = {name: value for name, value in graph.constants.items() if value.size > 1024}

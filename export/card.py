@@ -23,7 +23,9 @@ PASSAGES = {
     "title": rf"# A TinyLM of {NUMBER} parameters",
     "shape": (
         rf"A GPT with \d+ layers of width \d+, \d+ attention heads, a vocabulary of {NUMBER} tokens "
-        rf"and a window of {NUMBER}\.( As exported, its logits were within \S+ of the trained model's\.)?"
+        rf"and a window of {NUMBER}\."
+        r"(?P<claims>( As exported, its logits were within \S+ of the trained model's\.)?"
+        r"( That model skipped the id [\d, ]+ as padding, which this one reads as a token: leave it out\.)?)"
     ),
     "install": r"After `pip install torch [^`]+`, run this in the model's folder:",
     "example": (
@@ -47,9 +49,15 @@ def example_prompt(tokenizer: Tokenizer, wanted: str) -> str:
     return max(texts, key=lambda text: (text.isalpha(), bool(text.strip())))
 
 
-def passages(model: TinyLM, add_ons: list[str], max_error: float | None, prompt: str) -> dict[str, str]:
+def describe_proof(max_error: float | None, padding: list[int]) -> str:
+    claims = f" As exported, its logits were within {max_error:.2g} of the trained model's."
+    if ids := ", ".join(map(str, padding)):
+        claims += f" That model skipped the id {ids} as padding, which this one reads as a token: leave it out."
+    return claims
+
+
+def passages(model: TinyLM, add_ons: list[str], claims: str, prompt: str) -> dict[str, str]:
     config = model.config
-    proof = "" if max_error is None else f" As exported, its logits were within {max_error:.2g} of the trained model's."
     if model.tokenizer:
         imports = ""
         call = f"model.complete({example_prompt(model.tokenizer, prompt)!r})"
@@ -62,7 +70,7 @@ def passages(model: TinyLM, add_ons: list[str], max_error: float | None, prompt:
         "title": f"# A TinyLM of {sum(p.numel() for p in model.parameters()):,} parameters",
         "shape": (
             f"A GPT with {config.n_layer} layers of width {config.d_model}, {config.n_head} attention heads, "
-            f"a vocabulary of {config.vocab_size:,} tokens and a window of {config.block_size:,}.{proof}"
+            f"a vocabulary of {config.vocab_size:,} tokens and a window of {config.block_size:,}.{claims}"
         ),
         "install": """After `pip install torch "safetensors[torch]"`, run this in the model's folder:""",
         "example": (
@@ -82,13 +90,13 @@ def with_metadata(card: str, key: str, value: str) -> str:
     return f"---\n{front}{key}: {value}\n---\n{card[found.end() :] if found else card}"
 
 
-def model_card(
-    model: TinyLM, license_id: str | None, add_ons: list[str], max_error: float | None, old: str | None
-) -> str:
-    """A new card, or the old one with export's own passages brought up to date."""
+def model_card(model: TinyLM, license_id: str | None, add_ons: list[str], claims: str | None, old: str | None) -> str:
+    """A new card, or the old one with export's own passages brought up to date. No `claims` keeps the old card's."""
+    if claims is None:
+        claims = found["claims"] if (found := re.search(PASSAGES["shape"], old or "")) else ""
     example = re.search(PASSAGES["example"], old or "")
     texts = passages(
-        model, add_ons, max_error, example["prompt"][1:-1] if example and example["prompt"] else "Once upon a time"
+        model, add_ons, claims, example["prompt"][1:-1] if example and example["prompt"] else "Once upon a time"
     )
     if old is None:
         card = "---\npipeline_tag: text-generation\ntags: [tinyllm]\n---\n" + "\n\n".join(texts.values()) + "\n"

@@ -1,4 +1,4 @@
-"""Float32 that is float32, whatever the training script around an export has set."""
+"""Float32 that is float32, on the CPU, whatever the training script around an export has set."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ def exact_arithmetic() -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         if torch.cuda.is_initialized():
             stack.enter_context(torch.autocast("cuda", enabled=False))
+        if not torch.empty(0).is_cpu:
+            stack.enter_context(torch.device("cpu"))
         stack.enter_context(exact_products())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)

@@ -1,7 +1,7 @@
 """Check a written folder through its own copy of the model file: against the conversion, and the author's logits."""
 
 import types
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,37 +12,54 @@ from modeling_tinyllm import TinyLM
 
 from .report import Facts
 
-ROUNDING = 1e-5  # of the largest logit
+ROUNDING = 1e-5  # of the largest logit, in float32
+ROUNDINGS = 12  # in half precision: so many times its machine epsilon
 
 
 class Sample(NamedTuple):
     """What the author's forward gave for one input."""
 
-    ids: Tensor
+    ids: Tensor  # (B, T)
     positions: slice
-    columns: Tensor
-    logits: Tensor
+    columns: Tensor | slice
+    logits: Tensor  # (B, positions, columns)
+    tolerance: float
 
-    def error(self, model: TinyLM) -> float:
-        ours = model(self.ids[None])[0, self.positions][:, self.columns]
-        return float((ours - self.logits).abs().max().nan_to_num(torch.inf))
+    def run(self, model: TinyLM) -> Tensor:
+        return model(self.ids)[:, self.positions, self.columns]
 
-    def tolerance(self, model: TinyLM) -> float:
-        """Rotary angles are rounded too, and more so the further on they are."""
-        reach = 1 + len(self.ids) / 256 if model.config.positions == "rope" else 1
-        return ROUNDING * max(1, float(self.logits.abs().max())) * reach
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a live model was compared on."""
+
+    samples: list[Sample]
+    scope: str
+    notes: list[str]
+    padding: list[int]  # ids that its attention skips, and ours does not
 
 
 @dataclass(frozen=True)
 class Conversion:
     model: TinyLM
     facts: Facts
-    samples: list[Sample] = field(default_factory=list)  # only a live model has any
+    evidence: Evidence | None = None
 
 
 class Proof(NamedTuple):
     text: str
-    max_error: float | None  # against the author's own forward
+    max_error: float | None = None  # against the author's own forward
+    tolerance: float | None = None
+
+
+def rounding_tolerance(logits: Tensor, dtype: torch.dtype) -> float:
+    return max(ROUNDING * 10, ROUNDINGS * torch.finfo(dtype).eps) * max(1, float(logits.abs().max()))
+
+
+def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype) -> bool:
+    """Also without what all of a position's logits share, which changes no probability and could excuse any error."""
+    pairs = [(exact, rounded), (exact - exact.mean(-1, keepdim=True), rounded - rounded.mean(-1, keepdim=True))]
+    return all((a - b).abs().max() <= rounding_tolerance(a, dtype) for a, b in pairs)
 
 
 def load_through_own_file(folder: Path) -> Any:
@@ -75,15 +92,25 @@ def prove(folder: Path, conversion: Conversion, dtype: torch.dtype) -> Proof:
     lines = ["the folder loads through its own file, and holds exactly the converted tensors and settings"]
     if dtype != torch.float32:
         lines.append(f"after rounding, which moves a logit by up to {(logits - model(ids)).abs().max():.2g}")
-    if not conversion.samples:
-        return Proof(
-            "\n".join([*lines, "not compared with your model's own forward, which a file does not hold"]), None
-        )
+    if not (evidence := conversion.evidence):
+        return Proof("\n".join([*lines, "not compared with your model's own forward, which a file does not hold"]))
 
-    errors = [sample.error(loaded) for sample in conversion.samples]
-    for sample, error in zip(conversion.samples, errors, strict=True):
-        if dtype == torch.float32 and not error <= sample.tolerance(loaded):
-            raise ValueError(f"the written folder's logits differ from the model's by {error:.2g}; it was discarded")
-    lengths = ", ".join(str(len(sample.ids)) for sample in conversion.samples)
-    lines.append(f"proved: its logits are within {max(errors):.2g} of your forward's, on inputs of {lengths} tokens")
-    return Proof("\n".join(lines), max(errors))
+    errors = []
+    tolerances = []
+    for sample in evidence.samples:
+        ours = sample.run(loaded)
+        errors.append(float((ours - sample.logits).abs().max()))
+        tolerances.append(sample.tolerance)
+        if dtype != torch.float32:
+            exact = sample.run(model)
+            tolerances[-1] += rounding_tolerance(exact, dtype)
+            if not is_within_rounding(exact, ours, dtype):
+                raise ValueError(f"rounding to {dtype} moves this model's logits by {errors[-1]:.2g}: leave dtype= out")
+        if not errors[-1] <= tolerances[-1]:
+            raise ValueError(
+                f"the written folder's logits differ from the model's by {errors[-1]:.2g}; it was discarded"
+            )
+    lines.append(
+        f"proved: its logits are within {max(errors):.2g} of your forward's (tolerance {max(tolerances):.2g}),"
+    )
+    return Proof("\n".join([*lines, evidence.scope, *evidence.notes]), max(errors), max(tolerances))

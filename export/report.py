@@ -15,6 +15,7 @@ class Report:
     config: Config
     max_error: float | None  # the most that a logit of the folder's differed from the author's own forward
     facts: Facts
+    tolerance: float | None = None  # the most that it was allowed to
 
     @property
     def proved(self) -> bool:

@@ -11,7 +11,7 @@ import modeling_tinyllm
 from modeling_tinyllm import TinyLM, read_json, read_text, staged, write_model
 
 from .addons import add_onnx, add_transformers, wanted_add_ons
-from .card import model_card
+from .card import describe_proof, model_card
 from .options import Options
 from .prove import Conversion, prove
 from .report import Report
@@ -86,10 +86,14 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
         if "onnx" in add_ons:
             facts["onnx"] = add_onnx(stage, TinyLM.from_pretrained(stage))
         old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
-        if (card := model_card(model, options.license, add_ons, proof.max_error, old_card)) != old_card:
+        claims = describe_proof(proof.max_error, conversion.evidence.padding) if conversion.evidence else ""
+        card = model_card(model, options.license, add_ons, None if is_onto_itself(out, inputs) else claims, old_card)
+        if card != old_card:
             (stage / CARD).write_text(card, "utf-8")
         files = staged_files(stage)
     if kept := [name for name in SIDE_FILES if (out / name).exists() and name not in files]:
         facts["kept"] = f"{', '.join(kept)}, which the folder had already, and which now serve this model"
     shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)
-    return Report(out, files, model.config, proof.max_error, conversion.facts | {"shape": shape} | facts)
+    return Report(
+        out, files, model.config, proof.max_error, conversion.facts | {"shape": shape} | facts, proof.tolerance
+    )

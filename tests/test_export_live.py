@@ -43,7 +43,7 @@ PLACES = {
     "alibi": "in block 0, attention weighs tokens by their distance",
     "soft cap": "first differ after the head",
     "parallel": "first differ in block 0, at the input of its MLP",
-    "local": "first differ in block 0, at its attention, from token 25 on",
+    "local": "in block 0, it attends to the last 25 tokens: block_size=25 would do",
     "embedding norm": "in block 0",
     "mish": "in block 0, the MLP's activation",
     "qk norm": "in block 0, attention's scores",

@@ -1,27 +1,24 @@
-"""Call the author's forward, whatever it takes and returns."""
+"""Run the author's forward, and find the logits in whatever it returns."""
 
 import contextlib
-import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .precision import InFloat32
+from .refusal import NoLogits
 from .trace import Done, Probe, Trace, address
 
-Call = Callable[[Tensor], Any]  # from ids (1, T)
-
-
-class Refusal(ValueError):
-    """The model computes something that TinyLM does not."""
+Call = Callable[[Tensor], Any]  # from ids (B, T)
+CPU = torch.device("cpu")
 
 
 class Logits(NamedTuple):
-    values: Tensor  # (positions, vocabulary), on the CPU
+    values: Tensor  # (B * positions, vocabulary), in the order that forward gave them
     positions: slice  # some models give only the last
 
 
@@ -33,21 +30,28 @@ class Plainly(torch.overrides.TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.last_softmax: tuple[Tensor, Tensor] | None = None
+        self.scored: list[Tensor] = []  # what went into a loss
+        self.last_softmax: tuple[Tensor, Tensor] | None = None  # what went in, and what came out
+        self.reads_integers = False  # into Python, where no trace can follow them
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        first: Any = args[0] if args else kwargs.get("input")
         if name == "dropout":
-            return args[0]
+            return first
         if func is F.scaled_dot_product_attention:
             args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             kwargs.pop("dropout_p", None)
-        if func is F.embedding and kwargs.get("max_norm") is not None:  # it would write into the table
+        if func is F.embedding and kwargs.get("max_norm") is not None:  # it would change a tied head
             args = (args[0], args[1].clone())
+        if name in ("tolist", "numpy", "__array__") and not first.is_floating_point():
+            self.reads_integers = True
         result = func(*args, **kwargs)
-        if name in ("cross_entropy", "log_softmax", "softmax"):
-            self.last_softmax = (args[0], result)
+        if name == "cross_entropy":
+            self.scored.append(first)
+        if name in ("log_softmax", "softmax"):
+            self.last_softmax = (first, result)
         return result
 
 
@@ -56,86 +60,91 @@ class Author:
     model: nn.Module
     call: Call
     how: str  # the call, in words
+    default_device: torch.device = CPU  # torch's, in the author's script
+    has_our_mask: bool = False
+    unused: frozenset[str] = frozenset()  # the parameters that the logits do not depend on
+    in_float32: bool = True
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[tuple[Plainly, InFloat32]]:
+        widening = InFloat32(next(self.model.parameters()))
+        precision = widening if self.in_float32 else contextlib.nullcontext()
+        with self.default_device, precision, Plainly() as mode:
+            yield mode, widening
 
     def on_device(self, ids: Tensor) -> Tensor:
-        return ids[None].to(next(self.model.parameters()).device, copy=True)
+        return torch.atleast_2d(ids).to(next(self.model.parameters()).device, copy=True)
+
+    def new_trace(self, ids: Tensor, probe: Probe) -> Trace:
+        return Trace([p for name, p in self.model.named_parameters() if name not in self.unused], ids, probe)
 
     def trace(self, ids: Tensor, probe: Probe | None = None) -> Trace:
         ids = self.on_device(ids)
-        trace = Trace(self.model, ids, probe or Probe())
-        with contextlib.suppress(Done), Plainly(), trace:
+        trace = self.new_trace(ids, probe or Probe())
+        with self.running() as (mode, widening), contextlib.suppress(Done), trace:
             self.call(ids)
+        trace.reads_ids |= mode.reads_integers
+        trace.dtypes = widening.met
         return trace
 
-    def logits(self, ids: Tensor, rows: int) -> Logits:
-        """`rows` is the length of the table of tokens. The logits may leave out its padding."""
-        with Plainly() as mode:
-            found = list(tensors_in(self.call(self.on_device(ids))))
+    def without_side_branches(self, ids: Tensor) -> "Author":
+        """Its traces leave out layers that lead only to other results, such as an auxiliary head."""
+        ids = self.on_device(ids)
+        trace = self.new_trace(ids, Probe())
+        with self.running() as (mode, _), trace:
+            output = self.call(ids)
+        if trace.table is None:
+            return self
+        sources = trace.flow(self.find_logits(output, mode, ids, trace.table.shape)[0]).sources
+        unused = [name for name, p in self.model.named_parameters() if address(p) not in sources]
+        return replace(self, unused=frozenset(unused))
+
+    def logits(self, ids: Tensor, table: torch.Size) -> Logits:
+        """`table` is the shape of the table of tokens. The logits may leave out its padding."""
+        ids = self.on_device(ids)
+        with self.running() as (mode, _):
+            output = self.call(ids)
+        values, positions = self.find_logits(output, mode, ids, table)
+        return Logits(values.detach().flatten(0, -2).to("cpu", torch.float32), positions)
+
+    def find_logits(self, output: Any, mode: Plainly, ids: Tensor, table: torch.Size) -> tuple[Tensor, slice]:
+        rows, width = table
+        returned = list(tensors_in(output))
+        unreturned = mode.scored
         if mode.last_softmax:
             before, after = mode.last_softmax
-            is_returned = any(address(tensor) == address(after) for tensor in found)
-            found = [before, *found] if is_returned else [*found, before]
-        T = len(ids)
-        candidates = []
-        for tensor in found:
-            for values in (tensor, tensor.mT) if tensor.dim() == 3 else (tensor,):
-                size = values.size(-1) if values.dim() else 0
-                if values.is_floating_point() and max(2, rows - 128) <= size <= rows:
-                    positions = {T - 1: slice(T - 1), 1: slice(-1, None), T: slice(T)}.get(values.numel() // size)
-                    if positions:
-                        candidates.append(Logits(values.reshape(-1, size).float().cpu(), positions))
-        if not candidates:
-            raise Refusal(f"{self.how} returns no logits for its {rows} tokens: pass logits=lambda ids: ...")
-        return max(candidates, key=lambda logits: logits.values.size(1))
+            returned = [before if address(tensor) == address(after) else tensor for tensor in returned]
+            unreturned = unreturned or [before]
+        groups = [[found for t in group for found in read_as_logits(t, ids, rows)] for group in (returned, unreturned)]
+        size = max((values.size(-1) for group in groups for values, _ in group), default=0)
+        for group in groups:
+            found = [(values, positions) for values, positions in group if values.size(-1) == size]
+            if len({float(values.sum()) for values, own in found if own == found[0][1]}) > 1 and size != width:
+                raise NoLogits(f"{self.how} gives several tensors that could be its logits")
+            if found:
+                return found[0]
+        raise NoLogits(f"{self.how} returns no logits for its {rows} tokens")
+
+
+def read_as_logits(tensor: Tensor, ids: Tensor, rows: int) -> Iterator[tuple[Tensor, slice]]:
+    """The tensor with the vocabulary last, and the positions that it covers, if it has such a shape."""
+    B, T = ids.shape
+    shapes = {B * (T - 1): slice(T - 1), B: slice(-1, None), B * T: slice(T)}
+    for values in (tensor, tensor.mT) if tensor.dim() == 3 else (torch.atleast_2d(tensor),):
+        size = values.size(-1)
+        if values.is_floating_point() and max(2, rows - 128) <= size <= rows and values.numel() // size in shapes:
+            yield values, shapes[values.numel() // size]
 
 
 def tensors_in(output: Any) -> Iterator[Tensor]:
+    """Where one is called the logits, only that one."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(output, Tensor):
         yield output
-    elif isinstance(getattr(output, "logits", None), Tensor):
-        yield output.logits
+    elif isinstance(named, Tensor):
+        yield named
     elif isinstance(output, Mapping | list | tuple):
         for value in output.values() if isinstance(output, Mapping) else output:
             yield from tensors_in(value)
     elif hasattr(output, "__dataclass_fields__"):
         yield from tensors_in([getattr(output, name) for name in output.__dataclass_fields__])
-
-
-def past(ids: Tensor) -> Tensor:
-    return torch.ones(ids.numel(), ids.numel(), dtype=torch.bool, device=ids.device).tril()
-
-
-MASKS: dict[str, Call] = {
-    "a causal mask, true on the past": past,
-    "a causal mask, true on the future": lambda ids: ~past(ids),
-    "a causal mask of -inf": lambda ids: torch.where(past(ids), 0.0, -math.inf),
-    "a causal mask of four dimensions": lambda ids: past(ids)[None, None],
-    "ones": torch.ones_like,
-}
-
-
-def usual_calls(model: nn.Module) -> Iterator[Author]:
-    """The ways in which forward may want to be called, the plainest first."""
-    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    others = [p for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds][1:]
-    masks = [p for p in others if "mask" in p.name][:1]
-    others = [p for p in others if p not in masks]
-    required: dict[str, tuple[str, Call]] = {}
-    for name in (p.name for p in others if p.default is p.empty):
-        required[name] = ("0", lambda ids: 0) if "pos" in name else ("ids", torch.clone)
-    targets = [p.name for p in others if p.name.startswith(("target", "label", "y", "tgt"))][:1]
-
-    fillings = [required]
-    fillings += [required | {name: ("ids", torch.clone)} for name in targets if name not in required]
-    for mask in masks:
-        with_masks = [filling | {mask.name: made} for made in MASKS.items() for filling in fillings]
-        fillings = with_masks if mask.default is mask.empty else fillings + with_masks
-    for is_time_first in (False, True):
-        for filling in fillings:
-
-            def call(ids: Tensor, filling: Any = filling, is_time_first: bool = is_time_first) -> Any:
-                ids = ids.T if is_time_first else ids
-                return model(ids, **{name: make(ids) for name, (_, make) in filling.items()})
-
-            arguments = "".join(f", {name}: {words}" for name, (words, _) in filling.items())
-            yield Author(model, call, f"forward({'ids.T' if is_time_first else 'ids'}{arguments})")

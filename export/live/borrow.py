@@ -1,14 +1,19 @@
-"""Run someone's model in float32 and eval mode, and give it back exactly as it was."""
+"""Run someone's model in eval mode on copies of all that it holds, and give it back exactly as it was."""
 
 import contextlib
+import copy
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-TORCHS_OWN = set(vars(nn.Module()))
+from .precision import widen
+
+TORCHS_OWN = set(vars(nn.Module())) - {"_parameters", "_buffers"}
+NOT_THE_MODELS = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning"} - {"types", "argparse"}
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -22,34 +27,94 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def in_float32(tensor: Tensor) -> Tensor:
-    return tensor.detach().float() if tensor.is_floating_point() else tensor.detach()
-
-
 @contextlib.contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """Inside, the model's parameters are stand-ins whose `data` may be replaced. Its own tensors are never written."""
+def borrowed(model: nn.Module, in_float32: bool = True) -> Iterator[None]:
+    """The modules stay the same objects, as `logits=` and hooks refer to them. Their contents are copies."""
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has weights on the meta device: load them first")
-    saved = [(m, dict(vars(m)), dict(m._parameters), dict(m._buffers), dict(m._modules)) for m in model.modules()]
-    gpus = {parameter.device.index for parameter in model.parameters() if parameter.is_cuda}
+    saved = [(module, dict(vars(module)), dict(module._modules)) for module in model.modules()]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(devices=gpus))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in {parameter.device for parameter in model.parameters() if not parameter.is_cpu}:
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         try:
-            stand_ins = {p: nn.Parameter(in_float32(p), requires_grad=False) for p in model.parameters()}
+            copy_contents(model)
             for module in model.modules():
+                if module.training:
+                    module.eval()  # which may do work, such as merging a LoRA
                 module.training = False
-                module._parameters.update({k: stand_ins[p] for k, p in module._parameters.items() if p is not None})
-                for holder in (module._buffers, vars(module)):  # a forward pass may write into these
-                    holder.update({k: in_float32(t).clone() for k, t in holder.items() if isinstance(t, Tensor)})
-                own = {k: v for k, v in vars(module).items() if type(v) in (list, dict) and k not in TORCHS_OWN}
-                vars(module).update({name: container.copy() for name, container in own.items()})
+            for _, tensor in held_tensors(model) if in_float32 else ():
+                widen(tensor)
             yield
         finally:
-            for module, *contents in saved:
-                holders: list[Any] = [vars(module), module._parameters, module._buffers, module._modules]
-                for holder, content in zip(holders, contents, strict=True):
-                    holder.clear()
-                    holder.update(content)
+            for module, attributes, children in saved:
+                vars(module).clear()
+                vars(module).update(attributes)
+                module._modules.clear()
+                module._modules.update(children)
+
+
+def copy_contents(model: nn.Module) -> None:
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name in vars(module).keys() - TORCHS_OWN:
+            vars(module)[name] = duplicate(vars(module)[name], copies)
+
+
+def duplicate(value: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy of data that a forward pass might write to. Modules, code, trainers and open files are shared."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        twin: Any = value.detach().clone()
+        copies[id(value)] = nn.Parameter(twin, requires_grad=False) if isinstance(value, nn.Parameter) else twin
+        return copies[id(value)]
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return tuple.__new__(type(value), [duplicate(item, copies) for item in value])
+    if not is_plain_data(value):
+        return value
+    try:
+        twin = copies[id(value)] = copy.copy(value)
+    except Exception:  # an object may refuse in any way
+        return value
+    if twin is value:
+        return value
+    if isinstance(twin, dict | list | deque):
+        base: Any = next(kind for kind in (dict, list, deque) if isinstance(twin, kind))
+        for key, item in list(dict.items(twin) if isinstance(twin, dict) else enumerate(twin)):
+            base.__setitem__(twin, key, duplicate(item, copies))
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+    for name in [*getattr(twin, "__dict__", ()), *slots]:
+        with contextlib.suppress(AttributeError):  # a slot may be empty
+            if not name.startswith("__"):
+                object.__setattr__(twin, name, duplicate(object.__getattribute__(twin, name), copies))
+    return twin
+
+
+def is_plain_data(value: Any) -> bool:
+    if isinstance(value, dict | list | set | deque):
+        return True
+    if isinstance(value, nn.Module | type) or hasattr(type(value), "__del__"):
+        return False
+    has_attributes = type(value).__dictoffset__ != 0 or hasattr(type(value), "__slots__")
+    return has_attributes and type(value).__module__.partition(".")[0] not in NOT_THE_MODELS
+
+
+def release_copies(converted: nn.Module, model: nn.Module) -> None:
+    """Where a converted weight equals one of the model's, let it lie there, so that the copy's memory is free."""
+    originals = [
+        p.detach() for p in model.parameters() if p.is_cpu and p.dtype == torch.float32 and not p.is_inference()
+    ]
+    originals += [matrix.T for matrix in originals if matrix.dim() == 2]
+    for parameter in converted.parameters():
+        parameter.data = next(filter(parameter.equal, originals), parameter.data)
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers, and tensors kept as plain attributes."""
+    for prefix, module in model.named_modules():
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, Tensor):
+                yield f"{prefix}.{name}".lstrip("."), value

@@ -1,40 +1,121 @@
-"""Compare a TinyLM with the author's forward, and say where the two first differ."""
+"""Compare a TinyLM with the author's forward on one input, and say where the two first differ."""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import TinyLM
+from modeling_tinyllm import TinyLM, bind
 
-from ..prove import Sample
-from .author import Author, Refusal
+from ..prove import ROUNDING, Sample
+from .attention import Mix, check_causal, mix_heads
+from .author import Author
+from .refusal import Refusal
+from .rotary import exact_turns
 from .stages import ROLES, find_stages, gap
 
-MOST_LOGITS = 2**22  # kept of one input, to bound memory
+MOST_LOGITS = 2**20  # kept of one input, to bound memory
 
 
-def take_sample(author: Author, ids: Tensor, rows: int, generator: torch.Generator) -> Sample:
-    values, positions = author.logits(ids, rows)
-    if not values.sum().isfinite():
-        raise ValueError("the model's logits are not finite: training diverged, or forward masks some tokens")
-    columns = torch.randperm(values.size(1), generator=generator)[: MOST_LOGITS // len(values)]
-    return Sample(ids, positions, columns, values[:, columns])
+@dataclass(frozen=True)
+class Comparison:
+    sample: Sample
+    errors: Tensor  # (B, positions): the largest difference in a logit, but for the rounding of rotary positions
+    tolerance: float  # for those
+    max_error: float  # at most, with that rounding
+
+    @property
+    def agrees(self) -> bool:
+        return bool((self.errors <= self.tolerance).all())
 
 
-def require_agreement(author: Author, model: TinyLM, sample: Sample) -> None:
-    if (error := sample.error(model)) <= sample.tolerance(model):
-        return
-    ids = sample.ids[:1024]
-    theirs = find_stages(author.trace(ids))
-    ours = find_stages(Author(model, model, "TinyLM").trace(ids))
-    places = []
-    for n, (block, own) in enumerate(zip(theirs.blocks, ours.blocks, strict=True)):
-        places += [(f"in block {n}, at {ROLES[role]}", stage.input, own[role].input) for role, stage in block.items()]
-    places.append(("at the input of the head", theirs.head.input, ours.head.input))
-    where = "after the head, as with a soft cap on the logits"
-    for place, expected, actual in places:
-        actual = actual[-len(expected) :]
-        if gap(expected, actual) > 2e-5:
-            token = next(t for t in range(len(expected)) if gap(expected[: t + 1], actual[: t + 1]) > 2e-5)
-            where = f"{place}, from token {token + len(ids) - len(expected)} on"
-            break
-    raise Refusal(f"the two first differ {where}, and on {len(sample.ids)} tokens the logits by {error:.2g}")
+@dataclass(frozen=True)
+class Pair:
+    """The author's model and ours."""
+
+    author: Author
+    table: torch.Size  # the shape of their table of tokens
+    values: Tensor  # which rows of their projections are the values
+    model: TinyLM
+    rounded_turns: Tensor | None  # their rotary positions, where those are not exact
+
+    def compare(self, ids: Tensor) -> Comparison:
+        ids = torch.atleast_2d(ids)
+        theirs, positions = self.author.logits(ids, self.table)
+        columns: Any = slice(None)
+        if theirs.numel() > MOST_LOGITS:
+            order = torch.randperm(theirs.size(1), generator=torch.Generator().manual_seed(len(theirs)))
+            columns = order[: MOST_LOGITS // len(theirs)].sort().values
+        theirs = theirs[:, columns].contiguous()
+        ours = alike = self.model(ids)[:, positions, columns]
+        if self.rounded_turns is not None:
+            alike = torch.stack([self.run(row)[positions, columns] for row in ids])
+
+        B, T, _ = ours.shape
+        theirs = theirs.view(B, T, -1)
+        errors = distances(theirs, alike)
+        if (
+            B > 1
+            and (other := distances(time_first := theirs.view(T, B, -1).transpose(0, 1), alike)).max() < errors.max()
+        ):
+            theirs = time_first
+            errors = other
+        reach = 1 + ids.size(1) / 256 if self.model.pos is None else 1  # float32 rounds rotary angles too
+        tolerance = ROUNDING * max(1, float(alike.abs().max())) * reach
+        explained = 0.0 if ours is alike else float(distances(ours, alike).max())
+        sample = Sample(ids, positions, columns, theirs, tolerance + 4 * explained)  # other inputs may move further
+        return Comparison(sample, errors, tolerance, float(errors.max()) + explained)
+
+    def run(self, ids: Tensor, unseen: Tensor | None = None) -> Tensor:
+        """Our logits for one row, with their rotary positions, and with no attention paid to the `unseen` places."""
+        config = self.model.config
+        T = len(ids)
+        turns = self.rounded_turns
+        if turns is None and self.model.pos is None:
+            turns = exact_turns(config.rope_theta, T, config.d_model // config.n_head // 2)
+        mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
+        weights = bind(self.model)
+        with torch.inference_mode():
+            x = weights.tok[ids] if weights.pos is None else weights.tok[ids] + weights.pos[:T]
+            for block in weights.blocks:
+                x = block.run(x, lambda qkv: mix_heads(qkv, config.n_head, turns, mask))
+            return weights.head(weights.norm(x))
+
+    def require_agreement(self, ids: Tensor) -> Comparison:
+        comparison = self.compare(ids)
+        if comparison.agrees:
+            return comparison
+        if not comparison.sample.logits.isfinite().all():
+            raise ValueError("the model's logits are not finite: training diverged, or forward masks some tokens")
+        row = comparison.sample.ids[comparison.errors.amax(1).argmax()]
+        if len(comparison.errors) > 1 and self.compare(row).agrees:
+            raise Refusal("a row's logits depend on its batch, as when positions are indexed by the batch's dimension")
+        first = int((comparison.errors <= comparison.tolerance).all(0).cumprod(0).sum())
+        where = self.locate_difference(row[: max(1024, first + 64)])
+        raise Refusal(
+            f"the two first differ {where}, and on {len(row)} tokens the logits by {comparison.errors.max():.2g}"
+        )
+
+    def locate_difference(self, ids: Tensor) -> str:
+        theirs = find_stages(self.author.trace(ids))
+        ours = find_stages(Author(self.model, self.model, "TinyLM").trace(ids))
+        close = 2e-5 if self.rounded_turns is None else 0.05
+
+        def departure(expected: Tensor, actual: Tensor) -> str:
+            errors = distances(expected, actual[-len(expected) :]) / expected.abs().max().clamp(min=1)
+            return f"from token {int((errors <= close).cumprod(0).sum()) + len(ids) - len(expected)} on"
+
+        for n, (block, own) in enumerate(zip(theirs.blocks, ours.blocks, strict=True)):
+            for role, stage in block.items():
+                if gap(stage.input, own[role].input[-len(stage.input) :]) > close:
+                    if role in ("out", "up"):  # its mask may be the cause
+                        check_causal(Mix(self.author, ids, block), self.values, n)
+                    return f"in block {n}, at {ROLES[role]}, {departure(stage.input, own[role].input)}"
+        if gap(theirs.head.input, ours.head.input[-len(theirs.head.input) :]) > close:
+            return f"at the input of the head, {departure(theirs.head.input, ours.head.input)}"
+        return "after the head, as with a soft cap on the logits"
+
+
+def distances(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).abs_().amax(-1).nan_to_num(torch.inf)

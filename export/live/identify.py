@@ -1,5 +1,6 @@
 """Work out a model's recipe from what it computes. Each choice is settled by itself, inside the first block."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -8,33 +9,35 @@ from torch import Tensor
 
 from modeling_tinyllm import ACTIVATIONS
 
-from .attention import find_attention, first_attention
-from .author import Author, Refusal
+from .attention import Attention, Mix, check_causal, find_values, fitting_heads
+from .author import Author
 from .recipe import USUAL_EPSILONS, Norm, Recipe, gain_and_bias, make_model, place_affines
-from .stages import Stage, Stages, factor, find_stages, gap
+from .refusal import Refusal
+from .rotary import fit_theta, rotary_readings
+from .stages import Stage, Stages, branch_scale, factor, find_stages, gap
 from .trace import Affine, Probe
 
 CLOSE = 3e-5  # the two GELUs differ by over 1e-4 on this scale, and rounding by under 1e-6
 
 
-def embed(author: Author, ids: Tensor, lookup: float) -> Tensor:
-    """What enters the first block when every token's embedding is this number."""
+def embed(author: Author, ids: Tensor, lookup: float | None) -> Tensor:
+    """What enters the first block when every token's embedding is this number, or else is its own."""
     embedded = author.trace(ids, Probe(lookup, until=lambda trace: trace.embedded is not None)).embedded
     assert embedded is not None
     return embedded
 
 
-def identify(author: Author, ids: Tensor, generator: torch.Generator) -> Recipe:
+def identify(author: Author, ids: Tensor, dtypes: Sequence[torch.dtype], generator: torch.Generator) -> Recipe:
     """The recipe, with the length of `ids` for its window. The weights must be such that every step shows."""
     trace = author.trace(ids)
     stages = find_stages(trace)
-    rows, width = stages.table.shape
+    width = stages.table.size(1)
     block = stages.blocks[0]
     embedded = trace.embedded
     assert embedded is not None
 
-    mix = first_attention(author, ids, block)
-    attention = find_attention(mix, len(ids), block["qkv"].shape[0], width, generator)
+    mix = Mix(author, ids, block)
+    attention = find_attention(mix, width, dtypes, generator)
     positions = embed(author, ids, 0)
     if attention.rope_theta and positions.any():
         raise Refusal("before block 0 it adds a table of positions, and then uses rotary positions too")
@@ -43,18 +46,39 @@ def identify(author: Author, ids: Tensor, generator: torch.Generator) -> Recipe:
     norm_first = not block["qkv"].input.equal(embedded)
     before = embedded
     if not norm_first:
-        before = embedded + (block["out"].output() if "out" in block else mix(block["qkv"].output()))
+        branch = block["out"].output() if "out" in block else mix(block["qkv"].output())
+        before = embedded + branch * branch_scale(block, "out")
     affines = place_affines(stages, norm_first)
     norm, error = fit_norm(before, block["qkv" if norm_first else "up"], affines.get("blocks.layers.0.norm1"))
     if error > 30 * CLOSE:
         raise Refusal("in block 0, the first norm is missing, out of place, or neither LayerNorm nor RMSNorm")
 
-    logits = author.logits(ids, rows)
+    logits = author.logits(ids, stages.table.shape)
     vocab_size = min(logits.values.size(1), stages.head.shape[0])
     recipe = Recipe(vocab_size, len(ids), embedding_scale, attention, norm, norm_first, *fit_activation(block))
     if gap(logits.values[-1], last := stages.head.output()[-1, :vocab_size]) < torch.inf:
         recipe = replace(recipe, logit_scale=factor(logits.values[-1], last, 1, width**-0.5))
     return replace(recipe, final_norm=fit_final_norm(recipe, stages, positions, ids))
+
+
+def find_attention(mix: Mix, width: int, dtypes: Sequence[torch.dtype], generator: torch.Generator) -> Attention:
+    """`dtypes` are those that its rotary positions may have been rounded to."""
+    values = find_values(mix, width)
+    check_causal(mix, values)
+    outputs = torch.randn(mix.zeros().shape, generator=generator) / 2
+    expected = mix(outputs)
+    for plain in fitting_heads(mix, values, generator):
+        if gap(expected, plain.mix(outputs)) < 1e-5:
+            return plain
+        for reading, turns in rotary_readings(mix, plain):
+            if gap(expected, reading.mix(outputs, turns)) < 1e-5:
+                if theta := fit_theta(turns, dtypes):
+                    return replace(reading, rope_theta=theta)
+                raise Refusal("in block 0, its rotary speeds follow no theta: they are scaled, learned or partly zero")
+    raise Refusal(
+        "in block 0, attention's scores are not the products of queries and keys, plain or with rotary positions on "
+        "whole heads. Normalised queries or keys, a cap on the scores and partial rotation look like this"
+    )
 
 
 def fit_norm(before: Tensor, reader: Stage, affine: Affine | None) -> tuple[Norm, float]:

@@ -1,6 +1,9 @@
 """What was found out about a model, and the TinyLM that follows from it and a trace of the model's weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ from torch import Tensor
 from modeling_tinyllm import Config, TinyLM, assemble
 
 from .attention import Attention
-from .stages import Stage, Stages
+from .stages import Stage, Stages, branch_scale
 from .trace import Affine
 
 USUAL_EPSILONS = {"layernorm": 1e-5, "rmsnorm": torch.finfo(torch.float32).eps}
@@ -35,7 +38,10 @@ class Recipe:
     logit_scale: float = 1.0
 
 
-def scaled(tensor: Tensor, scale: float) -> Tensor:
+def scaled(tensor: Tensor, scale: Any) -> Tensor:
+    """By a number, or by a vector with one for each row."""
+    if isinstance(scale, Tensor):
+        return tensor * (scale[:, None] if tensor.dim() == 2 else scale)
     return tensor if scale == 1 else tensor * scale
 
 
@@ -69,10 +75,10 @@ def make_state(recipe: Recipe, stages: Stages, positions: Tensor) -> dict[str, T
     if not recipe.attention.rope_theta:
         state["pos.weight"] = positions
 
-    def add_linear(name: str, stage: Stage | None, arrange: object = None) -> None:
+    def add_linear(name: str, stage: Stage | None, arrange: Callable[[Tensor], Tensor]) -> None:
         parts = (stage.weight(), stage.bias()) if stage else (torch.eye(width), torch.zeros(width))
         for end, tensor in zip(("weight", "bias"), parts, strict=True):
-            state[name + end] = arrange(tensor) if callable(arrange) else tensor
+            state[name + end] = arrange(tensor)
 
     def add_norm(name: str, norm: Norm, reader: str | None) -> None:
         gain, bias = gain_and_bias(affines.get(name), width)
@@ -85,9 +91,11 @@ def make_state(recipe: Recipe, stages: Stages, positions: Tensor) -> dict[str, T
     for n, block in enumerate(stages.blocks):
         layer = f"blocks.layers.{n}."
         add_linear(layer + "self_attn.in_proj_", block["qkv"], recipe.attention.arrange)
-        add_linear(layer + "self_attn.out_proj.", block.get("out"))
-        add_linear(layer + "linear1.", block["up"], recipe.gate_and_up is None or (lambda t: t[recipe.gate_and_up]))
-        add_linear(layer + "linear2.", block["down"])
+        add_linear(layer + "self_attn.out_proj.", block.get("out"), partial(scaled, scale=branch_scale(block, "out")))
+        add_linear(
+            layer + "linear1.", block["up"], lambda t: t if recipe.gate_and_up is None else t[recipe.gate_and_up]
+        )
+        add_linear(layer + "linear2.", block["down"], partial(scaled, scale=branch_scale(block, "down")))
         add_norm(layer + "norm1", recipe.norm, layer + "self_attn.in_proj_" if recipe.norm_first else None)
         add_norm(layer + "norm2", recipe.norm, layer + "linear1." if recipe.norm_first else None)
     add_linear("head.", stages.head, lambda tensor: scaled(tensor[: recipe.vocab_size], recipe.logit_scale))
@@ -100,6 +108,7 @@ def make_state(recipe: Recipe, stages: Stages, positions: Tensor) -> dict[str, T
 
 def make_model(recipe: Recipe, stages: Stages, positions: Tensor) -> TinyLM:
     state = make_state(recipe, stages, positions)
+    state = {name: tensor.clone() if tensor.is_inference() else tensor for name, tensor in state.items()}
     is_usual = recipe.norm.epsilon == USUAL_EPSILONS[recipe.norm.kind]
     final = recipe.final_norm
     if final and final.epsilon == recipe.norm.epsilon != USUAL_EPSILONS[final.kind]:

@@ -1,11 +1,12 @@
 """Sort a trace's linear layers into blocks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .author import Refusal
+from .refusal import Refusal
 from .trace import Linear, Trace
 
 ROLES = {
@@ -35,6 +36,11 @@ class Stage(list[Linear]):
 
     def output(self) -> Tensor:
         return torch.cat([linear.output() for linear in self], 1)
+
+
+def branch_scale(block: dict[str, Stage], role: str) -> Any:
+    """What the result of "out" or "down" is multiplied by. Without "out", attention's own result is."""
+    return block.get(role, block["qkv"])[-1].branch_scale
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,9 @@ def gap(theirs: Tensor, ours: Tensor) -> float:
 
 def factor(theirs: Tensor, ours: Tensor, *likely: float) -> float:
     """What `ours` is best multiplied by to give `theirs`, as one of the likely values if it is that near one."""
-    fitted = float((theirs.double() * ours).sum() / ours.double().square().sum())
+    return snap(float((theirs.double() * ours).sum() / ours.double().square().sum()), *likely)
+
+
+def snap(fitted: float, *likely: float) -> float:
     nearest = min(likely, key=lambda value: abs(fitted / value - 1))
     return nearest if abs(fitted / nearest - 1) < 1e-4 else fitted

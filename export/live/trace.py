@@ -1,26 +1,29 @@
 """Watch a forward pass at the level of torch's kernels, where neither names nor classes matter.
 
-A tensor is *varying* if it depends on the token ids. A matrix product of a varying tensor and one made from parameters
-is a linear layer; a varying tensor times or plus a vector made from parameters is a norm's gain or a bias.
+A tensor *varies* if it depends on the token ids. A matrix product of a varying tensor and one made from parameters is a
+linear layer; a varying tensor times or plus a vector made from parameters is a norm's gain or a bias.
 """
 
+import enum
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 COPIES = {"clone", "_to_copy", "native_dropout"}
+UNWATCHED = {"_unsafe_view", "embedding_renorm"}
+LOOKUPS = {"embedding", "index", "index_select"}
 PRODUCTS = {"mm", "addmm", "bmm"}
 FUSED_NORMS = {"native_layer_norm", "_fused_rms_norm"}
-ROOTS = {"sqrt", "std", "linalg_vector_norm"}  # an epsilon added to these stands outside the root
+ROOTS = {"sqrt", "std", "linalg_vector_norm"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Affine:
     """A norm's parameters."""
 
@@ -28,17 +31,37 @@ class Affine:
     bias: Tensor | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Linear:
+    number: int
     weight: Tensor  # (outputs, inputs)
     bias: Tensor | None
     input: Tensor  # (tokens, inputs), on the CPU
     affines: list[Affine]  # those applied since the last linear layer
     epsilons: list[float]  # likewise
+    branch_scale: Any = 1.0  # if it is a residual branch's last: the number or vector that the branch is multiplied by
 
     def output(self) -> Tensor:
         y = self.input @ self.weight.cpu().T
         return y if self.bias is None else y + self.bias.cpu()
+
+
+class Kind(enum.Enum):
+    IDS = enum.auto()
+    EMBEDDING = enum.auto()  # on its way to the first block
+    ROOT = enum.auto()  # an epsilon added to it stands outside the root
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What is known about a tensor's memory, which its views share."""
+
+    sources: frozenset[int] = frozenset()  # the addresses of the constants that it was made from
+    varies: bool = False
+    depth: int = 0  # how many linear layers there were up to the last that it depends on
+    kind: Kind | None = None
+    linear: Linear | None = None  # whose output it is
+    scales: tuple[Any, ...] = ()  # the constants that it has just been multiplied by
 
 
 class Done(BaseException):
@@ -55,23 +78,24 @@ class Probe:
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self, model: nn.Module, ids: Tensor, probe: Probe) -> None:
+    def __init__(self, parameters: Iterable[Tensor], ids: Tensor, probe: Probe) -> None:
         super().__init__()
         self.probe = probe
-        self.parameters = {address(p) for p in model.parameters()}
-        self.varying = weakref.WeakSet([ids.untyped_storage()])
-        self.roots: Any = weakref.WeakKeyDictionary()  # what a constant was made from, as addresses
-        self.origins: Any = weakref.WeakKeyDictionary()  # "embedding", "root", or the Linear that made a varying tensor
+        self.parameters = set(map(address, parameters))
+        self.flows = weakref.WeakKeyDictionary({ids.untyped_storage(): Flow(varies=True, kind=Kind.IDS)})
         self.affines: list[Affine] = []
         self.epsilons: list[float] = []
 
         self.table: Tensor | None = None
         self.embedded: Tensor | None = None  # (tokens, width): what enters the first block
-        self.first_branch: Tensor | None = None  # the first thing added to that
+        self.branch: Tensor | None = None  # the latest thing added to the residual stream, before any scale
         self.linears: list[Linear] = []
         self.used: set[int] = set()  # the addresses of all constants that were read
-        self.learned: set[int] = set()  # those behind the table, the linear layers and the norms
-        self.padding_ids: set[int] = set()  # which the ids were compared with
+        self.learned: set[int] = set()  # those behind the table, the linear layers, the norms and the branches' scales
+        self.gains: set[int] = set()  # those of them that multiply channel by channel
+        self.reads_ids = False  # other than to look them up
+        self.compared_ids: set[int] = set()
+        self.dtypes: set[torch.dtype] = set()  # other than float32, in which the model would have computed
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -81,107 +105,154 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
+        if name not in ("linear", *FUSED_NORMS):  # under inference_mode, composite operations arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
         tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        varying = [tensor for tensor in tensors if self.varies(tensor)]
-        roots = {root for tensor in tensors if not self.varies(tensor) for root in self.roots_of(tensor)}
-        self.used |= roots
-        if func.is_view or name == "_unsafe_view" or name.startswith("new_") or name.endswith("_like"):
+        flows = [self.flow(tensor) for tensor in tensors]
+        self.used.update(*(flow.sources for flow in flows if not flow.varies))
+        if func.is_view or name in UNWATCHED or name.startswith("new_") or name.endswith("_like"):
             return func(*args, **kwargs)
-        origin = self.before(name, args, varying) if varying else None
+        if name in LOOKUPS:
+            check_indices(name, args)
+
+        had_table = self.table is not None
+        varying = [tensor for tensor, flow in zip(tensors, flows, strict=True) if flow.varies]
+        flow = self.record(name, args, kwargs, varying) if varying else Flow()
         if self.probe.until(self):
             raise Done
         result = func(*args, **kwargs)
-        if origin == "lookup" and self.probe.lookup is not None:
+        if self.probe.lookup is not None and self.table is not None and not had_table:
             result = torch.full_like(result, self.probe.lookup)
-        forced = self.probe.outputs.get(len(self.linears) - 1)
-        if forced is not None and isinstance(origin, Linear) and name not in COPIES:
-            is_on_the_left = name in PRODUCTS and not self.varies(args[-2])
-            result = (forced.T if is_on_the_left else forced).reshape(result.shape).to(result, copy=True)
+        if flow.linear and flow.linear.number in self.probe.outputs and name not in COPIES:
+            forced = self.probe.outputs[flow.linear.number]
+            is_on_the_left = name in PRODUCTS and not self.flow(args[-2]).varies
+            result = result.copy_((forced.T if is_on_the_left else forced).reshape(result.shape))
+
+        sources = frozenset().union(*(own.sources for own in flows))
+        depth = flow.linear.number + 1 if flow.linear else max((own.depth for own in flows), default=0)
+        flow = replace(flow, sources=sources, varies=bool(varying), depth=depth)
         for output in tree_leaves(result):
-            if isinstance(output, Tensor) and varying:
-                self.varying.add(output.untyped_storage())
-                self.origins[output.untyped_storage()] = "embedding" if origin == "lookup" else origin
-            elif isinstance(output, Tensor):
-                self.roots[output.untyped_storage()] = roots
+            if isinstance(output, Tensor):
+                is_no_id = flow.kind is Kind.IDS and (output.is_floating_point() or output.dtype == torch.bool)
+                self.flows[output.untyped_storage()] = replace(flow, kind=None) if is_no_id else flow
         return result
 
-    def varies(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.untyped_storage() in self.varying
-
-    def roots_of(self, constant: Tensor) -> set[int]:
-        return self.roots.get(constant.untyped_storage(), {address(constant)})
-
-    def origin(self, tensor: Tensor) -> Any:
-        return self.origins.get(tensor.untyped_storage())
+    def flow(self, tensor: Tensor) -> Flow:
+        return self.flows.get(tensor.untyped_storage()) or Flow(frozenset([address(tensor)]))
 
     def is_learned(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and not self.varies(value) and bool(self.roots_of(value) & self.parameters)
+        if not isinstance(value, Tensor):
+            return False
+        return not self.flow(value).varies and not self.flow(value).sources.isdisjoint(self.parameters)
 
-    def learn(self, constant: Tensor | None) -> Any:
-        if constant is None:
-            return None
-        self.learned |= self.roots_of(constant)
+    def learn(self, constant: Any, is_gain: bool = False) -> Any:
+        if not isinstance(constant, Tensor):
+            return constant
+        self.learned |= self.flow(constant).sources
+        if is_gain:
+            self.gains.add(address(constant))
         return constant.detach()
 
-    def before(self, name: str, args: Any, varying: list[Tensor]) -> Any:
-        """Record an operation on varying tensors, and say where its result comes from."""
+    def record(self, name: str, args: Any, kwargs: Any, varying: list[Tensor]) -> Flow:
+        """Note an operation on varying tensors, and say what its result is."""
         x = varying[0]
-        if not x.is_floating_point() and name in ("eq", "ne") and isinstance(args[1], int) and x.dtype != torch.bool:
-            self.padding_ids.add(args[1])
-        if self.table is None and name in ("embedding", "index", "index_select") and self.is_learned(args[0]):
-            self.table = self.learn(args[0])
-            return "lookup"
-        embedded = [tensor for tensor in varying if self.origin(tensor) == "embedding"]
-        if embedded and self.embedded is None:
-            if name in (*COPIES, "add") or (name in ("mul", "div") and any(map(is_scalar, args[:2]))):
-                return "embedding"
-            self.embedded = rows(embedded[0])
+        kinds = [self.flow(tensor).kind for tensor in varying]
         if name in COPIES:
-            return self.origin(x) if isinstance(self.origin(x), Linear) else None
+            return self.flow(x)
+        if Kind.IDS in kinds:
+            return self.record_use_of_ids(name, args)
+        if Kind.EMBEDDING in kinds and self.embedded is None:
+            if name == "add" or (name in ("mul", "div") and any(map(is_scalar, args[:2]))):
+                return Flow(kind=Kind.EMBEDDING)
+            self.embedded = rows(varying[kinds.index(Kind.EMBEDDING)])
+        if name == "linear":  # on some devices it is one kernel
+            return self.record_product(args[0], args[1].t(), args[2] if len(args) > 2 else None)
         if name in PRODUCTS:
-            return self.product(args[-2], args[-1], bias=args[0] if name == "addmm" else None)
+            return self.record_product(args[-2], args[-1], args[0] if name == "addmm" else None)
         if name in FUSED_NORMS:
             self.epsilons += [args[-1] or torch.finfo(torch.float32).eps]
-            if args[2] is not None:
-                self.affines.append(Affine(self.learn(args[2]), self.learn(args[3]) if len(args) == 5 else None))
-        if name == "add" and len(embedded) == 1 and len(varying) == 2 and self.first_branch is None:
-            self.first_branch = rows(varying[varying[0] is embedded[0]])
-        if name in ("add", "mul") and len(varying) == 1:
-            return self.elementwise(name, x, args[1] if args[0] is x else args[0])
-        return "root" if name in ROOTS else None
+            if self.is_learned(args[2]):
+                self.affines.append(Affine(self.learn(args[2], True), self.learn(args[3]) if len(args) == 5 else None))
+        elif name == "add" and len(varying) == 2:
+            self.record_branch(x, varying[1], kwargs.get("alpha", 1))
+        elif name == "add":
+            return self.record_sum(x, args[1] if args[0] is x else args[0])
+        elif name == "mul" and len(varying) == 1:
+            return self.record_scale(x, args[1] if args[0] is x else args[0])
+        elif name == "div" and len(varying) == 1 and args[0] is x and is_scalar(args[1]):
+            return self.record_scale(x, 1 / float(args[1]))
+        return Flow(kind=Kind.ROOT if name in ROOTS else None)
 
-    def product(self, left: Tensor, right: Tensor, bias: Tensor | None) -> Linear | None:
+    def record_use_of_ids(self, name: str, args: Any) -> Flow:
+        if self.table is None and name in LOOKUPS and self.is_learned(args[0]):
+            self.table = self.learn(args[0])
+            return Flow(kind=Kind.EMBEDDING)
+        self.reads_ids = True
+        if name in ("eq", "ne", "isin"):
+            self.compared_ids.update(torch.as_tensor(args[1], device="cpu").flatten().tolist()[:64])
+        return Flow(kind=Kind.IDS)
+
+    def record_product(self, left: Tensor, right: Tensor, bias: Tensor | None) -> Flow:
         if self.is_learned(left):
             left, right = right.mT, left.mT
         if not self.is_learned(right) or (right.dim() == 3 and len(right) > 1 and right.stride(0)):
-            return None
+            return Flow()
         weight = self.learn(right[0].T if right.dim() == 3 else right.T)
         bias = self.learn(bias.flatten()) if bias is not None and self.is_learned(bias) else None
-        self.linears.append(Linear(weight, bias, rows(left), self.affines, self.epsilons))
+        self.linears.append(Linear(len(self.linears), weight, bias, rows(left), self.affines, self.epsilons))
         self.affines = []
         self.epsilons = []
-        return self.linears[-1]
+        return Flow(linear=self.linears[-1])
 
-    def elementwise(self, name: str, x: Tensor, other: Any) -> Linear | None:
-        """Record an epsilon, a gain or a bias. A linear layer's own bias returns that layer."""
-        if name == "add" and is_scalar(other) and x.dim() and x.size(-1) == 1 and 0 < float(other) < 0.2:
-            self.epsilons.append(1e-12 if self.origin(x) == "root" else float(other))
-        if not (
-            self.is_learned(other) and x.dim() and other.dim() and 1 < x.size(-1) == other.size(-1) == other.numel()
-        ):
-            return None
-        vector = self.learn(other.flatten())
-        linear = self.origin(x)
-        if name == "mul":
-            self.affines.append(Affine(vector))
-        elif isinstance(linear, Linear) and linear.bias is None:
-            linear.bias = vector
-            return linear
-        elif self.affines and self.affines[-1].bias is None:
-            self.affines[-1].bias = vector
+    def record_sum(self, x: Tensor, other: Any) -> Flow:
+        """An epsilon, a linear layer's bias, or a norm's."""
+        flow = self.flow(x)
+        if is_scalar(other) and x.dim() and x.size(-1) == 1 and 0 < float(other) < 0.2:
+            self.epsilons.append(1e-12 if flow.kind is Kind.ROOT else float(other))
+        if not (self.is_learned(other) and is_channel_by_channel(other, x)):
+            return Flow()
+        bias = self.learn(other.flatten())
+        if flow.linear and flow.linear.bias is None:
+            flow.linear.bias = bias
+            return Flow(linear=flow.linear)
+        if self.affines and self.affines[-1].bias is None:
+            self.affines[-1].bias = bias
         else:
-            self.affines.append(Affine(None, vector))
-        return None
+            self.affines.append(Affine(None, bias))
+        return Flow()
+
+    def record_scale(self, x: Tensor, other: Any) -> Flow:
+        """A norm's gain, unless the result turns out to be a residual branch."""
+        if not (is_scalar(other) or is_channel_by_channel(other, x)):
+            return Flow()
+        if self.is_learned(other) and not is_scalar(other):
+            self.affines.append(Affine(self.learn(other.flatten(), True)))
+        return Flow(scales=(*self.flow(x).scales, other))
+
+    def record_branch(self, first: Tensor, second: Tensor, alpha: float) -> None:
+        """Of two tensors that are added, a branch is the one that has come through the latest linear layer."""
+        stream, branch = sorted((first, second), key=lambda tensor: self.flow(tensor).depth)
+        if not self.flow(stream).depth < self.flow(branch).depth == len(self.linears):
+            return
+        scales = self.flow(branch).scales
+        total: Any = 1.0
+        for scale in scales:
+            total = total * (self.learn(scale, True).flatten().cpu() if isinstance(scale, Tensor) else scale)
+        self.affines = []  # any gain since that layer was one of the scales
+        self.linears[-1].branch_scale = total * (alpha if branch is second else 1)
+        self.branch = rows(branch) / total
+
+
+def check_indices(name: str, args: Any) -> None:
+    """An index out of range would end the author's CUDA session, and on MPS would go unnoticed."""
+    indices = args[1] if name == "index" else [None] * args[1] + [args[2]] if name == "index_select" else [args[1]]
+    for size, index in zip(args[0].shape, indices, strict=False):
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            return
+        if index is not None and index.numel() and int(index.max()) >= size:
+            raise IndexError(f"index {int(index.max())} is out of range for a table of {size} rows")
 
 
 def address(tensor: Tensor) -> int:
@@ -192,13 +263,11 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
+def is_channel_by_channel(vector: Any, x: Tensor) -> bool:
+    if not (isinstance(vector, Tensor) and vector.dim() and x.dim()):
+        return False
+    return 1 < x.size(-1) == vector.size(-1) == vector.numel()
+
+
 def rows(x: Tensor) -> Tensor:
     return x.detach().reshape(-1, x.size(-1)).to("cpu", copy=True)
-
-
-def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Parameters, buffers, and tensors kept as plain attributes."""
-    for prefix, module in model.named_modules():
-        for name, value in (module._parameters | module._buffers | vars(module)).items():
-            if isinstance(value, Tensor):
-                yield f"{prefix}.{name}".lstrip("."), value

@@ -1,0 +1,21 @@
+"""Why a live model cannot be exported."""
+
+
+class Refusal(ValueError):
+    """The model computes something that TinyLM does not."""
+
+
+class WrongCall(Refusal):
+    """It may only have been called in the wrong way."""
+
+
+class NoLogits(WrongCall):
+    """What it returns does not show its logits."""
+
+
+class ShortReach(Refusal):
+    """Its attention looks back over fewer tokens than the window holds."""
+
+    def __init__(self, block: int, reach: int) -> None:
+        super().__init__(f"in block {block}, it attends to the last {reach} tokens")
+        self.reach = reach
