@@ -57,7 +57,7 @@ SHARED = {
     "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
     "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "has_vnni", "is_customised"),
     "settings": ("as_list", "assemble", "check_fit", "describe", "end_setting", "find_settings", "settle"),
-    "tokenizers": ("BYTE_OF", "HARNESS_CHAT"),
+    "tokenizers": ("BYTE_OF", "HARNESS_CHAT", "merge_pairs", "named_tokens"),
     "files": ("local_folder", "read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
     "commands": ("main", "run_command"),
 }
@@ -1141,6 +1141,7 @@ def works(kernel: Callable[..., Tensor]) -> bool:
 CHAT_TOKENS = ("<|user|>", "<|assistant|>", "<|eot|>")
 CONTROL_TOKENS = ("<|endoftext|>", *CHAT_TOKENS)
 END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|end_of_text|>", "<|im_end|>")
+OWN_NAMES = ("extra_special_tokens", "model_specific_special_tokens")
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 ASCII_WORDS = re.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?[A-Za-z]+| ?[0-9]+| ?[^\sA-Za-z0-9]+|\s+(?!\S)|\s+", re.ASCII)
 
@@ -1177,11 +1178,7 @@ class Tokenizer:
 
         self._companions = files = companions or {}
         settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
-        named = parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings
-        named = {name: token for name, token in named.items() if name.endswith("_token") and token}
-        self._named = {
-            name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
-        }
+        self._named = named_tokens(parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings)
         self.chat_template = files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else settings.get("chat_template")
         if isinstance(self.chat_template, list):
             self.chat_template = {entry["name"]: entry["template"] for entry in self.chat_template}.get("default")
@@ -1266,13 +1263,21 @@ class Tokenizer:
         return type(self), (self.source, self.files)
 
 
+def named_tokens(settings: Settings) -> dict[str, str]:
+    """`bos_token` and the like, from a tokenizer's settings in transformers' format."""
+    groups = [group for group in map(settings.get, OWN_NAMES) if isinstance(group, dict)]
+    named = {name: token for group in (settings, *groups) for name, token in group.items() if name.endswith("_token")}
+    named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    return {name: token for name, token in named.items() if isinstance(token, str)}
+
+
 def builtin_kind(spec: Settings) -> str | None:
     """Which of "bytes" and "characters" a tokenizer.json is, if this file can reproduce it exactly."""
     model = spec["model"]
     split = spec.get("pre_tokenizer") or {}
     template = spec.get("post_processor") or {}
     decoder = (spec.get("decoder") or {}).get("type")
-    extras = ("unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges")
+    extras = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "ignore_merges", "fuse_unk")
     if (
         model.get("type", "BPE" if "merges" in model else None) != "BPE"
         or any(map(model.get, extras))
@@ -1281,15 +1286,16 @@ def builtin_kind(spec: Settings) -> str | None:
         or (template.get("type", "ByteLevel") != "ByteLevel" and len(template.get("single", ())) != 1)
     ):
         return None
-    version_1 = split.get("type") == "ByteLevel" and split.get("use_regex", True)
+    version_1 = split.get("type") == "ByteLevel"
     version_2 = split == {"type": "Split", "pattern": {"Regex": {"pattern": GPT2_WORDS, "syntax": "fancy_regex"}}}
     if (version_1 or (version_2 and model.get("byte_level"))) and decoder in ("ByteLevel", None):
-        return "bytes"
+        return None if model.get("unk_token") else "bytes"
     return None if split or model["merges"] or model.get("byte_level") or decoder != "Fuse" else "characters"
 
 
-def unknown_character(character: str) -> ValueError:
-    return ValueError(f"{character!r} (U+{ord(character):04X}) is not in the vocabulary: remove it")
+def not_in_vocabulary(text: str) -> ValueError:
+    code = f" (U+{ord(text):04X})" if len(text) == 1 else ""
+    return ValueError(f"{text!r}{code} is not in the vocabulary: remove it")
 
 
 class BuiltinCodec:
@@ -1299,11 +1305,14 @@ class BuiltinCodec:
         self.kind = kind
         self.prefix: list[int] = []
         self.suffix: list[int] = []
-        self.leading_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
+        split = spec.get("pre_tokenizer") or {}
+        self.leading_space = split.get("add_prefix_space")
+        self.split = split_words if split.get("use_regex", True) else lambda text: [text]
         self.words: dict[str, list[int]] = {}
         self.pieces = pieces = spec["model"]["vocab"]
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"])
         self.merges = {(pieces[a], pieces[b]): (rank, pieces[a + b]) for rank, (a, b) in enumerate(pairs)}
+        self.unknown = pieces.get(spec["model"].get("unk_token"))
         self.byte_ids = [pieces.get(spelling) for spelling in BYTE_OF]
 
         added = {token["content"]: token for token in spec["added_tokens"] if token["content"]}
@@ -1337,20 +1346,20 @@ class BuiltinCodec:
         return ids + self.encode(text[done:], plain, finder + 1)
 
     def encode_characters(self, text: str) -> list[int]:
-        try:
-            return list(map(self.pieces.__getitem__, text))
-        except KeyError as error:
-            raise unknown_character(error.args[0]) from None
+        ids = list(map(self.pieces.get, text, itertools.repeat(self.unknown)))
+        if None in ids:
+            raise not_in_vocabulary(text[ids.index(None)])
+        return ids
 
     def encode_bytes(self, text: str) -> list[int]:
         ids: list[int] = []
         tokens: Any
-        for word in split_words(" " + text if self.leading_space and text and text[0] != " " else text):
+        for word in self.split(" " + text if self.leading_space and text and text[0] != " " else text):
             if (tokens := self.words.get(word)) is None:
                 tokens = [self.byte_ids[byte] for byte in word.encode()]
                 if None in tokens:
                     readable = word.encode()[: tokens.index(None)].decode(errors="ignore")
-                    raise unknown_character(word[len(readable)])
+                    raise not_in_vocabulary(word[len(readable)])
                 tokens = merge_pairs(tokens, self.merges)
                 if len(word) < 64 and len(self.words) < 100_000:
                     self.words[word] = tokens
@@ -1443,12 +1452,13 @@ class LibraryCodec:
                 raise ValueError("a part of it is not in the vocabulary")
             return ids
         except Exception as error:  # the package raises no narrower class
-            if len(text) == 1:
-                raise unknown_character(text) from None
+            units = str.split if self.kind.startswith("WordLevel") else list
+            if len(units(text)) == 1:
+                raise not_in_vocabulary(text) from None
             for token in () if plain else self.special:
                 text = text.replace(token, "")
-            for character in dict.fromkeys(text):
-                self.encode(character, plain)
+            for unit in dict.fromkeys(units(text)):
+                self.encode(unit, plain)
             raise ValueError(f"the tokenizer cannot encode {text[:40]!r}: {error}") from None
 
     def decode(self, ids: list[int]) -> str:

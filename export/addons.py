@@ -7,7 +7,7 @@ from typing import Any
 
 from modeling_tinyllm import TinyLM, read_json
 
-from .hub_tokenizers import optional
+from .optional import optional
 from .options import Options
 
 ADAPTER = "transformers_tinyllm"

@@ -12,7 +12,7 @@ from .prove import Conversion
 from .read import Checkpoint
 from .rename import Weights, find_weights
 from .settings import Sources
-from .vocabulary import attach_tokenizer, checkpoint_tokenizer
+from .tokenizers.find import attach_tokenizer, checkpoint_tokenizer
 
 
 def convert(checkpoint: Checkpoint, options: Options) -> Conversion:

@@ -15,10 +15,10 @@ from .llama2c import read_llama2c
 from .plain import plain, tensor_sets
 from .settings import Sources, read_settings
 from .standins import open_inertly
-from .tokenizer_kinds import TOKENIZER_FILES
+from .tokenizers.kinds import TOKENIZER_FILES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
-HUB_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "tokenizer.model", *TOKENIZER_FILES)
+HUB_FILES = ("config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
 MODEL_TYPES = ("gpt2", "llama")
 MERGE_FIRST = "Where you trained it, merge it into its base model (peft's merge_and_unload) and export the result"

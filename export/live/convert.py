@@ -15,7 +15,7 @@ from ..ends import declared_by_module
 from ..options import Options
 from ..prove import Conversion, Evidence
 from ..report import Facts
-from ..vocabulary import attach_tokenizer, live_tokenizer
+from ..tokenizers.find import attach_tokenizer, live_tokenizer
 from .attention import Mix, check_causal
 from .borrow import borrowed, release_copies, unwrap
 from .compare import Pair

@@ -1,22 +1,16 @@
 """A folder's tokenizer as AutoTokenizer reads it. transformers is needed only where tokenizer.json does not say all."""
 
-import importlib
 import json
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import Tokenizer, read_json
+from modeling_tinyllm import Tokenizer, named_tokens, read_json
+
+from ..optional import optional
+from .spec import with_names
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-
-
-def optional(module: str, purpose: str, package: str | None = None) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(
-            f"{purpose} needs one more package: pip install {package or module.partition('.')[0]}"
-        ) from None
+REBUILDING_CLASSES = ("Llama", "CodeLlama", "Gemma")  # these keep only the pieces of tokenizer.json
 
 
 def side_settings(folder: Path) -> dict[str, Any]:
@@ -32,7 +26,7 @@ def from_folder(folder: Path) -> Tokenizer | None:
     if (folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(folder)
         if says_it_all(tokenizer, settings):
-            return with_settings(tokenizer.source, settings, tokenizer.chat_template)
+            return with_names(Tokenizer(tokenizer.source), named_tokens(settings), tokenizer.chat_template)
         return from_auto_tokenizer(folder, has_own_file=True)
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     if has_merges or (settings and (folder / "tokenizer.model").exists()):
@@ -68,8 +62,11 @@ def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
     added = settings.get("added_tokens_decoder") or {}
     spec = json.loads(tokenizer.source)
     adds_a_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
+    is_byte_level = "ByteLevel" in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+    is_rebuilt = "legacy" in settings or settings.get("tokenizer_class", "").startswith(REBUILDING_CLASSES)
     return (
-        all(tokenizer.vocab.get(content(token)) in tokenizer.special_ids for token in special if token)
+        (is_byte_level or not is_rebuilt)
+        and all(tokenizer.vocab.get(content(token)) in tokenizer.special_ids for token in special if token)
         and all(content(token) in tokenizer.vocab for token in added.values())
         and (adds_a_space is None or settings.get("add_prefix_space") in (None, adds_a_space))
         and settings.get("add_bos_token") in (None, bool(tokenizer.encode_prompt("")))
@@ -77,16 +74,6 @@ def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
 
 
 def from_transformers(theirs: Any) -> Tokenizer:
-    named = {name: str(token) for name in NAMED_TOKENS if (token := getattr(theirs, name, None))}
     template = theirs.chat_template.get("default") if isinstance(theirs.chat_template, dict) else theirs.chat_template
-    return with_settings(theirs.backend_tokenizer.to_str().encode(), named, template)
-
-
-def with_settings(source: bytes, settings: dict[str, Any], template: str | None) -> Tokenizer:
-    """The tokenizer, with the names of its special tokens where a chat template or an unusual end token needs them."""
-    tokenizer = Tokenizer(source)
-    named = {name: content(settings[name]) for name in NAMED_TOKENS if content(settings.get(name)) in tokenizer.vocab}
-    if named and (template or tokenizer.vocab.get(named.get("eos_token", "")) not in (None, tokenizer.eos_token_id)):
-        tokenizer = Tokenizer(source, {"tokenizer_config.json": json.dumps(named, indent=2).encode()})
-    tokenizer.chat_template = template
-    return tokenizer
+    tokenizer = Tokenizer(theirs.backend_tokenizer.to_str().encode())
+    return with_names(tokenizer, named_tokens(theirs.special_tokens_map), template)

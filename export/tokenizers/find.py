@@ -7,9 +7,9 @@ from typing import Any
 
 from modeling_tinyllm import TinyLM, Tokenizer, as_list, check_fit, end_setting, read_text
 
-from .options import Options
-from .read import Checkpoint
-from .tokenizer_kinds import from_symbols, given_tokenizer, in_folder
+from ..options import Options
+from ..read import Checkpoint
+from .kinds import from_symbols, given_tokenizer, in_folder
 
 Found = dict[str, Tokenizer | None]  # by where each is from
 OWN = "the model"

@@ -1,0 +1,175 @@
+"""Each tokenizer.json that might do what an author's tokenizer does, given its vocabulary. The likeliest come first."""
+
+import itertools
+import re
+import string
+from collections.abc import Iterator
+from typing import Any
+
+from modeling_tinyllm import merge_pairs
+
+from .pieces import Pieces, spell
+from .spec import BYTE_LEVEL, FUSE, MARK, Spec, is_gpt2s_pattern, portable_pattern, replacing, sequence, splitting
+
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT4 = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+SPLITS = [GPT2, None, GPT4, r"\S+|\s+", r"\S+|\s", r" ?\S+|\s+", r"\s*\S+|\s+", r"\S+\s*|\s+", r" ?[^ ]+| "]
+SPLITS += [r"\w+|\W", r"\w+|[^\w\s]|\s+", r"\w+|\W+"]
+WORD_SPLITS = [r"\S+", r"\w+|[^\w\s]", r"\w+", r"[^ ]+", r"[\w']+|[^\w\s]"]
+PYTHONS_CLASSES = {"w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
+END = "▁"  # of a word, where a BPE marks that
+Vocab = dict[str, int]
+
+
+def guesses(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+    """Without added tokens and a post-processor, which are the same for all."""
+    ends_words = pieces.texts.get((pieces.encode(pieces.sample) or [-1])[-1], "").endswith(" ")
+    guess = words if pieces.kind == "words" else word_ending_pairs if ends_words else pairs
+    normalizers = list(find_normalizers(pieces))
+    unknown = next(({"unk_token": token} for token, i in vocab.items() if i == pieces.unknown), {})
+    for spec in guess(pieces, vocab):
+        spec["model"] = unknown | spec["model"]
+        yield spec | {"normalizer": sequence("normalizers", [*normalizers, spec.get("normalizer")])}
+
+
+def find_normalizers(pieces: Pieces) -> Iterator[Spec]:
+    """The changes to a text that make no difference to its ids."""
+    a = pieces.sample
+
+    def ignores(changed: str, text: str) -> bool:
+        return changed != text and bool(ids := pieces.encode(text)) and ids == pieces.encode(changed)
+
+    if ignores(a.translate({n: n + 0xFEE0 for n in range(33, 127)}), a) and pieces.unknown not in (
+        pieces.encode(a) or ()
+    ):
+        yield {"type": "NFKC"}
+    elif ignores("e\u0301", "é") and pieces.encode("é") != [pieces.unknown]:
+        yield {"type": "NFC"}
+    if ignores(a.upper(), a) and pieces.unknown not in (pieces.encode(a) or ()):
+        yield {"type": "Lowercase"}
+    if pieces.kind == "words" or ignores(f"{a} {a}", a + a) or pieces.encode(f"{a} {a}") is None:
+        return
+    if ignores(f"{a}  {a}", f"{a} {a}"):
+        yield replacing(r"\s+" if ignores(f"{a}\n{a}", f"{a} {a}") else " +", " ")
+    if ignores(f" {a} ", a):
+        yield {"type": "Strip", "strip_left": True, "strip_right": True}
+    if starts_with_a_space(pieces):
+        yield replacing(r"\A(?=[^ ])", " ") if ignores(f" {a}", a) else {"type": "Prepend", "prepend": " "}
+
+
+def starts_with_a_space(pieces: Pieces) -> bool:
+    return pieces.texts.get((pieces.encode(pieces.sample) or [-1])[0], "").startswith(pieces.spell(" "))
+
+
+def patterns(pieces: Pieces, usual: list[Any]) -> list[Any]:
+    """The regular expressions within its reach and then the usual ones, each also as Python's `re` means it."""
+    held = [
+        getattr(value, "pattern", None) if type(value).__name__ == "Pattern" else value for value in pieces.source.held
+    ]
+    held = [
+        text
+        for text in held
+        if isinstance(text, str) and len(text) < 600 and re.search(r"\\[spwdSW]|\[.+\][+*]|\[\^", text)
+    ]
+    found = []
+    for pattern in [GPT2 if is_gpt2s_pattern(text) else portable_pattern(text) for text in held[:12]] + usual:
+        if pattern and "\\p" not in pattern:
+            found.append(re.sub(r"\\(.)", lambda escape: PYTHONS_CLASSES.get(escape[1], escape[0]), pattern))
+        found.append(pattern)
+    return list(dict.fromkeys(found))
+
+
+def pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+    """Characters or bytes, merged pair by pair, or else taken as the longest piece that matches."""
+    is_bytes = pieces.kind == "bytes"
+    strip = [FUSE, replacing(r"\A ", "")] if starts_with_a_space(pieces) else []
+    decoder = sequence("decoders", [BYTE_LEVEL if is_bytes else FUSE, *strip])
+    to_bytes = BYTE_LEVEL | {"use_regex": False} if is_bytes else None
+
+    def splitters(pattern: str | None) -> list[Spec | None]:
+        if pattern == GPT2 and is_bytes:
+            return [BYTE_LEVEL]
+        if pattern is None:
+            return [to_bytes]
+        return [
+            sequence("pretokenizers", [split, to_bytes])
+            for split in (splitting(pattern), splitting(pattern, "Isolated", False))
+        ]
+
+    for merges in merge_lists(pieces, vocab, list):
+        for pattern in patterns(pieces, SPLITS) if merges else [GPT2 if is_bytes else None]:
+            for splitter in splitters(pattern):
+                yield {
+                    "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+                    "pre_tokenizer": splitter,
+                    "decoder": decoder,
+                }
+    ordinary = sorted((token for token in vocab if len(token) > 1 and not MARK.fullmatch(token)), key=len, reverse=True)
+    longest = splitting("|".join([*map(re.escape, ordinary), r"[\s\S]"]))
+    for pattern in patterns(pieces, [None, GPT2]) if 0 < len(ordinary) <= 10_000 else ():
+        splitter = sequence("pretokenizers", [splitters(pattern)[0], longest])
+        model = {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": True}
+        yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
+
+
+def word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+    """Each word gets a mark such as </w>, as a symbol of its own or as part of its last character."""
+    vocab = {token.replace(" ", END): i for token, i in vocab.items()}
+    decoder = sequence("decoders", [replacing(END, " "), FUSE, replacing(r" \z", "")])
+    for pattern in patterns(pieces, WORD_SPLITS):
+        for merges in merge_lists(pieces, vocab, list) if END in vocab else ():
+            model = {"type": "BPE", "vocab": vocab, "merges": merges}
+            marking = replacing(rf"(?:{pattern})\K", END)
+            splitter = splitting(rf"[^\s{END}]+{END}")
+            yield {"model": model, "normalizer": marking, "pre_tokenizer": splitter, "decoder": decoder}
+        for merges in merge_lists(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)):
+            model = {"type": "BPE", "vocab": vocab, "merges": merges, "end_of_word_suffix": END}
+            yield {"model": model, "pre_tokenizer": splitting(pattern), "decoder": decoder}
+
+
+def words(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+    a = pieces.encode(pieces.sample) or []
+    marks = [token for token in vocab if token in string.punctuation]
+    joined = [mark for mark in marks if pieces.source.decode([*a, vocab[mark]]) == pieces.sample + mark]
+    closing_up = replacing(f" (?=[{re.escape(''.join(joined))}])", "") if joined else None
+    decoder = sequence("decoders", [{"type": "WordPiece", "prefix": END * 9, "cleanup": False}, FUSE, closing_up])
+    spaces = {"type": "WhitespaceSplit"}
+    model = {"type": "WordLevel", "vocab": vocab} | ({"unk_token": END * 9} if pieces.unknown is None else {})
+    for pattern in patterns(pieces, WORD_SPLITS):
+        around = [splitting(pattern, behavior, invert=False) for behavior in ("Isolated", "Removed")]
+        for splitter in (splitting(pattern), *(sequence("pretokenizers", [split, spaces]) for split in around)):
+            yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
+        yield {"model": model, "normalizer": replacing(pattern, ""), "pre_tokenizer": spaces, "decoder": decoder}
+
+
+def merge_lists(pieces: Pieces, vocab: Vocab, symbols: Any) -> Iterator[list[list[str]]]:
+    """The merges if ids give their order, and then any list of pairs that the tokenizer holds."""
+    token_of = {i: token for token, i in vocab.items()}
+    ranks: dict[tuple[int, int], tuple[int, int]] = {}
+    for i, token in sorted(token_of.items()):
+        if vocab.keys() >= set(parts := symbols(token)):
+            merged = merge_pairs([vocab[part] for part in parts], ranks)
+            if len(merged) == 2:
+                ranks[merged[0], merged[1]] = (len(ranks), i)
+    by_id = [[token_of[a], token_of[b]] for a, b in ranks]
+    yield by_id
+
+    def as_token(part: Any) -> Any:
+        if isinstance(part, str) and part not in vocab:
+            return pieces.spell(part.replace("</w>", END) if "</w>" in part else re.sub("[▁Ġ]", " ", part))
+        return spell(part) if isinstance(part, bytes) else token_of.get(part) if isinstance(part, int) else part
+
+    for held in pieces.source.held:
+        if not (isinstance(held, dict | list) and held and all(is_a_pair(pair) for pair in itertools.islice(held, 9))):
+            continue
+        is_ranked = isinstance(held, dict) and all(type(rank) is int for rank in held.values())
+        merges = [[*map(as_token, pair)] for pair in (sorted(held, key=held.__getitem__) if is_ranked else held)]
+        merges = [[a, b] for a, b in merges if a in vocab and b in vocab and a + b in vocab]
+        if merges and merges != by_id:
+            yield merges
+
+
+def is_a_pair(value: Any) -> bool:
+    return (
+        isinstance(value, tuple | list) and len(value) == 2 and all(type(part) in (int, str, bytes) for part in value)
+    )
