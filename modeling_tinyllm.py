@@ -22,6 +22,7 @@ import bisect
 import contextlib
 import dataclasses
 import errno
+import filecmp
 import functools
 import heapq
 import importlib
@@ -41,6 +42,7 @@ import time
 import unicodedata
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -49,16 +51,19 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.torch_version import TorchVersion
 
 __version__ = "0.2.0"
 __all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
 # All that export and the add-ons may use besides. These names can change between releases.
 SHARED = {
     "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
-    "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "has_vnni", "is_customised"),
-    "settings": ("as_list", "assemble", "check_fit", "describe", "end_setting", "find_settings", "settle"),
-    "tokenizers": ("BYTE_OF", "HARNESS_CHAT", "merge_pairs", "named_tokens"),
-    "files": ("local_folder", "read_checkpoint", "read_json", "read_text", "read_weights", "staged", "write_model"),
+    "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "is_customised"),
+    "settings": ("as_list", "assemble", "describe", "end_setting", "find_settings", "near_misses", "settle"),
+    "tensors": ("apply_pruning", "check_range"),
+    "tokenizers": ("BYTE_OF", "HARNESS_CHAT", "ChatFormat", "check_fit", "merge_pairs", "named_tokens"),
+    "reading": ("local_folder", "locate", "read_checkpoint", "read_json", "read_text", "read_weights"),
+    "writing": ("files_in", "is_edited", "staged", "write_json", "write_model"),
     "commands": ("main", "run_command"),
 }
 
@@ -670,11 +675,11 @@ class TinyLM(Network):
         quantize: str | None = None,
         revision: str | None = None,
     ) -> Model:
-        """Load a model folder or a Hub id, in eval mode. `quantize="int8"` speeds up generation and scoring."""
+        """Load a model folder or a Hub id, in eval mode. `quantize="int8"` speeds up generation."""
         folder = local_folder(path, revision)
         if folder.is_file():
             raise ValueError(f"{folder} is a file: pass the model's folder, or load a checkpoint with from_checkpoint")
-        config, state, tokenizer = between_saves(folder, read_folder)
+        config, state, tokenizer = read_folder(folder)
         model = assemble(cls, state, config, device, dtype, quantize)
         model._tokenizer = tokenizer
         return model
@@ -855,7 +860,7 @@ class TinyLM(Network):
         device = self.tok.weight.device
         chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
         sampling = dict(given)
-        stops, stop_ids = split_stops(tokenizer, as_list(sampling.pop("stop", None)) + (chat.stops() if chat else []))
+        stops, stop_ids = split_stops(tokenizer, as_list(sampling.pop("stop", None)) + (chat.stops if chat else []))
         options = text_options(sampling, max_new_tokens, self.block_size)
         options.ends = frozenset([*tokenizer.end_ids, *as_list(self.config.eos_token_id), *stop_ids])
         if lacking := tokenizer.lacking(self.vocab_size):
@@ -1066,10 +1071,9 @@ def float_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -
 
 
 def int8_linear(weight: Tensor, bias: Tensor, pack: bool, copies: dict[str, Int8], name: str) -> Function:
-    for_few = sys.platform != "win32" and works(int8_weights)  # on Windows it is scalar, and slower than float
-    for_many = name != "head" and has_vnni() and works(int8_products)
-    exact = float_linear(weight, bias, torch.float32, pack and not for_many)
-    if not (for_few or for_many):
+    """Int8 weights for up to 4 rows. More would gain only with int8 inputs too, which costs trained models too much."""
+    exact = float_linear(weight, bias, torch.float32, pack)
+    if sys.platform == "win32" or not works(int8_weights):  # on Windows it is scalar, and slower than float
         return exact
     mark = exact(probe(weight.size(1)))
     if name not in copies or not copies[name].mark.equal(mark):
@@ -1078,8 +1082,8 @@ def int8_linear(weight: Tensor, bias: Tensor, pack: bool, copies: dict[str, Int8
     bias = bias.float()
 
     def linear(x: Tensor) -> Tensor:
-        if x.shape[0] > 4 or not for_few:
-            return int8_products(x, values, scales, bias) if for_many else exact(x)
+        if x.shape[0] > 4:
+            return exact(x)
         y = int8_weights(x, values, scales, bias)
         if name == "head":  # it suffers most from int8, so its best logits are redone in float
             best = y.topk(min(64, y.size(1)), sorted=False).indices
@@ -1106,26 +1110,14 @@ def int8_weights(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Ten
     return torch._weight_int8pack_mm(x.bfloat16(), values, scales) + bias
 
 
-def int8_products(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
-    x, x_scales = quantize_rows(x)
-    y = torch._int_mm(x, values.T).float().mul_(x_scales.float().unsqueeze(1))
-    return torch.addcmul(bias, y, scales.float(), out=y)
-
-
 def onednn(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
     packed = torch.ops.mkldnn._reorder_linear_weight(values * scales.float()[:, None], 16)
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
 @functools.cache
-def has_vnni() -> bool:
-    features: Settings = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(features.get("avx512_vnni"))
-
-
-@functools.cache
 def works(kernel: Callable[..., Tensor]) -> bool:
-    """Whether an x86 kernel exists and is right, on full-scale values: some int8 sums saturate."""
+    """Whether an x86 kernel exists and is right."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
     signs = torch.arange(72 * 64, dtype=torch.float32, device="cpu").square().sin().sign().view(72, 64)
@@ -1160,7 +1152,9 @@ class Tokenizer:
             self.source = source.decode(json.detect_encoding(source)).encode()  # as UTF-8, for other readers
             spec["model"].pop("dropout", None)  # a training aid that makes encoding random
             for token in spec["added_tokens"]:
-                token["special"] = token.get("special") or token["content"] in CONTROL_TOKENS
+                is_a_byte = re.fullmatch("<0x[0-9A-F]{2}>", token["content"])  # which is text, whatever its flag
+                token["special"] = not is_a_byte and bool(token.get("special") or token["content"] in CONTROL_TOKENS)
+            self._added = {token["content"] for token in spec["added_tokens"]}
             kind = builtin_kind(spec)
             self._codec = BuiltinCodec(spec, kind) if kind else LibraryCodec(spec)
             self.kind = self._codec.kind
@@ -1172,13 +1166,14 @@ class Tokenizer:
         except Exception as error:  # any part of the file may be missing or of the wrong type
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read tokenizer.json: {cause}") from None
-        self._unlisted = (self.vocab.keys() & CONTROL_TOKENS) - self._codec.special  # `encode` would spell these out
-        self._codec.special |= self._unlisted
-        self.special_ids = {self.vocab[token] for token in self._codec.special}
 
         self._companions = files = companions or {}
         settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
         self._named = named_tokens(parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings)
+        marks = {*CONTROL_TOKENS, *(token for token in self._named.values() if len(token.strip()) > 1)}
+        self._unlisted = (self.vocab.keys() & marks) - self._codec.special  # `encode` may spell these out
+        self._codec.special |= self._unlisted
+        self.special_ids = {self.vocab[token] for token in self._codec.special}
         self.chat_template = files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else settings.get("chat_template")
         if isinstance(self.chat_template, list):
             self.chat_template = {entry["name"]: entry["template"] for entry in self.chat_template}.get("default")
@@ -1187,6 +1182,8 @@ class Tokenizer:
         ends += as_list(parse_json(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id"))
         self.end_ids = [i for i in dict.fromkeys([*ends, self.vocab.get("<|eot|>")]) if i in self._ids]
         self.eos_token_id = next((i for i in ends if i in self._ids), None)
+        for i in self._codec.prefix[:1]:
+            self._named.setdefault("bos_token", self.decode([i]))
         if self.eos_token_id is not None:
             self._named.setdefault("eos_token", self.decode([self.eos_token_id]))
 
@@ -1202,7 +1199,7 @@ class Tokenizer:
     def from_file(cls, path: AnyPath) -> "Tokenizer":
         """Read a tokenizer.json, or a folder's, with the files beside it that hold its end tokens and chat template."""
         if Path(path).is_dir():
-            return cls(existing_file(Path(path, TOKENIZER)).read_bytes(), read_tokenizer_files(Path(path)))
+            return cls(existing_file(locate(Path(path), TOKENIZER)).read_bytes(), read_tokenizer_files(Path(path)))
         return cls(existing_file(path).read_bytes())
 
     @classmethod
@@ -1322,7 +1319,7 @@ class BuiltinCodec:
         self.finders = []
         for normalized in (False, True):
             if contents := [content for content in added if bool(added[content].get("normalized")) is normalized]:
-                self.finders.append(re.compile("|".join(map(re.escape, sorted(contents, key=len, reverse=True)))))
+                self.finders.append(any_of(contents))
 
         self.bytes_of = {}
         for token, i in self.vocab.items():
@@ -1371,6 +1368,10 @@ class BuiltinCodec:
         if self.lone_bytes:
             data = data.decode(errors="surrogateescape").translate(self.lone_bytes).encode(errors="surrogateescape")
         return data.decode(errors="replace")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def split_words(text: str) -> list[str]:
@@ -1438,7 +1439,7 @@ class LibraryCodec:
         # What the file's template puts around a text, found by encoding one with and without it.
         for probe in sorted(self.vocab.keys() - self.special):
             with contextlib.suppress(ValueError):
-                if bare := self.encode(probe, False):
+                if (bare := self.encode(probe, False)) and bare[0] not in self.reader.encode("").ids:
                     break
         whole = self.reader.encode(probe).ids
         at = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
@@ -1637,12 +1638,7 @@ def scored_text(tokenizer: Tokenizer, context: str, text: Any) -> ScoredText:
     context = composed(tokenizer, check_text("context", context))
     text = composed(tokenizer, check_text("the text to score", text))
     ids = tokenizer.encode_prompt(context + text)
-    known = tokenizer.encode_prompt(context)
-    first = shared_length(ids, known)
-    rest = tokenizer.decode(known[first:])  # of the context, which the text may have made split otherwise
-    start = first
-    while first < len(ids) and rest and rest.startswith(tokenizer.decode(ids[start : first + 1])):
-        first += 1
+    first, _ = split_point(tokenizer, ids, tokenizer.encode_prompt(context))
     if max(1, first) >= len(ids):
         raise ValueError(
             f"the text to score {text!r} is {'too short' if text else 'empty'}: nothing is left to predict"
@@ -1655,7 +1651,16 @@ def scored_text(tokenizer: Tokenizer, context: str, text: Any) -> ScoredText:
     return ScoredText(ids, 1, len(context + text) - len(unscored))
 
 
-def shared_length(a: list[int], b: list[int]) -> int:
+def split_point(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tuple[int, bool]:
+    """How many ids lie within a start of their text, whose own ids are `known`, and whether the next lies partly so."""
+    start = count = shared_length(ids, known)
+    rest = tokenizer.decode(known[start:])  # which what follows may have made split otherwise
+    while count < len(ids) and rest and rest.startswith(tokenizer.decode(ids[start : count + 1])):
+        count += 1
+    return count, tokenizer.decode(ids[start:count]) != rest
+
+
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
@@ -1704,70 +1709,151 @@ HARNESS_CHAT = """\
   {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}<|assistant|>{%- endif -%}"""
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TEMPLATE_SECONDS = 2  # of work for a template, and more for a long conversation
+TEMPLATE_BYTES = 2**27  # of all that it builds, likewise
 
 
 def plain_messages(messages: Any) -> Messages:
-    """The messages, checked, with each content as one string."""
+    """The messages, checked, as transformers hands them to a template. Each content is one string."""
     example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
         raise TypeError(f"messages must be {example}, not {messages!r:.60}")
     if not messages:
         raise ValueError(f"messages is empty: pass {example}")
-    plain = []
-    for message in messages:
-        check_choice("a message's role", message.get("role"), ("system", "user", "assistant"))
-        content = message.get("content")
-        parts = content if isinstance(content, list) else [content]
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-        plain.append({"role": message["role"], "content": "".join(check_text("a message's content", t) for t in texts)})
+    roles = ["system", "user", "assistant"]
+    plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
+    for message in plain:
+        check_choice("a message's role", message.get("role"), roles)
+        if "tool_calls" in message and "tool" not in roles:
+            roles.append("tool")
+        if "content" in message or "tool_calls" not in message:
+            parts = content if isinstance(content := message.get("content"), list) else [content]
+            texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+            message["content"] = "".join(check_text("a message's content", text) for text in texts)
+        if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
+            message["reasoning_content"] = reasoning[0]
+            message.setdefault("thinking", reasoning[0])
     return plain
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """The value as plain data, since a template can call an object's methods, with each text changed."""
+    if isinstance(value, Mapping):
+        return {change(str(key)): map_texts(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_texts(item, change) for item in value]
+    if isinstance(value, str):
+        return change(str.__str__(value))
+    return value if type(value) in (int, float, bool, type(None)) else f"<{type(value).__name__}>"
 
 
 @functools.lru_cache(8)
 def compile_template(source: str) -> Any:
-    """As transformers does, in a sandbox. jinja2 comes with torch."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    """As transformers does, in a sandbox, but with each value that it computes metered. jinja2 comes with torch."""
+    from jinja2 import nodes, pass_context, sandbox, utils
 
     def raise_exception(message: str) -> None:
         raise ValueError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(
+    def check_names(names: Any) -> Any:
+        if any(str(name).startswith("_") for name in names):
+            raise ValueError("a name in a namespace that starts with _ is unsafe")
+        return names
+
+    def operate(context: Any, operator: str, a: Any, b: Any) -> Any:
+        size = math.prod(abs(x) if isinstance(x, int | float) else sys.getsizeof(x) for x in (a, b))
+        context["<meter>"](int(size if operator == "*" else float(a) ** b))
+        return environment.binop_table[operator](a, b)
+
+    environment: Any = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    source = re.sub(r"(\{%[-+ ]*(end)?)generation", lambda tag: tag[1] + ("if" if tag[2] else "if true"), source)
-    return sandbox.from_string(
-        source, {"raise_exception": raise_exception, "strftime_now": time.strftime, "tools": None, "documents": None}
+    environment.intercepted_binops = {"*", "**"}
+    environment.call_binop = operate
+    environment.filters["meter"] = pass_context(lambda context, value: context["<meter>"](value))
+    environment.filters["generation"] = pass_context(lambda context, text: text.join([context["<cut>"]] * 2))
+    environment.filters["tojson"] = lambda x, ensure_ascii=False, **how: json.dumps(x, ensure_ascii=ensure_ascii, **how)
+    environment.globals = {name: environment.globals[name] for name in ("range", "cycler", "joiner")}
+    environment.globals["dict"] = lambda *args, **items: dict(*args, **items)
+    environment.globals["dict"].fromkeys = dict.fromkeys
+    environment.globals["namespace"] = lambda *args, **items: utils.Namespace(check_names(dict(*args, **items)))
+    environment.globals |= {"raise_exception": raise_exception, "strftime_now": time.strftime}
+
+    tree = environment.parse(
+        GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation"), source)
     )
+    check_names(target.attr for target in tree.find_all(nodes.NSRef))
+    makers = (nodes.Call, nodes.Filter, nodes.BinExpr, nodes.Concat, nodes.Compare, nodes.Const)
+    for parent in [*tree.find_all(nodes.Node)]:
+
+        def metered(child: Any, parent: Any = parent) -> Any:
+            is_used = isinstance(parent, nodes.Output) or (isinstance(parent, nodes.For) and child is parent.iter)
+            if (is_used or isinstance(child, makers)) and not isinstance(parent, nodes.CallBlock):
+                return nodes.Filter(child, "meter", [], [], None, None, lineno=child.lineno, environment=environment)
+            return child
+
+        for field, child in parent.iter_fields():
+            setattr(parent, field, [*map(metered, child)] if isinstance(child, list) else metered(child))
+    return environment.from_string(tree, {"tools": None, "documents": None})
+
+
+def new_meter(size: int) -> Callable[[Any], Any]:
+    """What stops a template that does too much for a conversation of so many characters."""
+    deadline = time.thread_time() + TEMPLATE_SECONDS + size / 10_000
+    room = TEMPLATE_BYTES + 1000 * size
+
+    def meter(value: Any) -> Any:
+        nonlocal room
+        room -= sys.getsizeof(value)
+        if room < (abs(value) if type(value) is int else 0) or time.thread_time() > deadline:  # an int may be a width
+            raise ValueError("it does too much work")
+        return value
+
+    return meter
 
 
 class ChatFormat:
+    """Everything about a format is read from what its template writes."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.chat_template and (missing := [t for t in CHAT_TOKENS if t not in tokenizer.vocab]):
             raise ValueError(f"the tokenizer has no {missing[0]} and no chat template, so this model cannot chat")
+        if tokenizer.chat_template and TorchVersion(version := importlib.import_module("jinja2").__version__) < "3.1.6":
+            raise ValueError(f"a chat template can run code on jinja2 {version}: pip install -U 'jinja2>=3.1.6'")
         self.tokenizer = tokenizer
-        special = sorted(tokenizer._codec.special, key=len, reverse=True)
-        self.special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+        self.template = tokenizer.chat_template or HARNESS_CHAT
+        self.mark = uuid.uuid4().hex  # which no message holds
+        self.cut = f"{self.mark}|"
 
-    def render(self, messages: Messages, is_prompt: bool = False) -> str:
+        parts = self.sketch("user", "assistant", "user")
+        if len(parts) < 4:
+            raise ValueError("the chat template leaves messages out: it must write each one's content")
+        before, after = parts[-3:-1]
+        tokens = {*tokenizer._added, *re.findall(r"<\S+?>|\[\S+?\]", after)} & tokenizer.vocab.keys()
+        markers = {token for token in tokens if len(token.strip()) > 1 and token in after}
+        self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted
+        self.special = any_of(tokenizer._codec.special | markers)
+
+        # A reply ends at the token after it, which may be another for the last. Or else at text that opens a turn.
+        self.end_tokens = self.special.findall(after)[:1]
+        with contextlib.suppress(ValueError):
+            self.end_tokens += self.special.findall(self.sketch("user", "assistant")[-1])[:1]
+        openings = [re.sub(r"^\s*\n", "\n", text.rstrip()) or text for text in (after, before) if text.strip("\t ")]
+        self.stops = self.end_tokens + ([] if self.special.search(after) else openings)
+
+    def render(self, messages: Messages, is_prompt: bool = False, cut: str = "") -> str:
+        """`cut` stands at each {% generation %} and its end."""
+        own = {"<meter>": new_meter(len(repr(messages))), "<cut>": cut, **self.tokenizer._named}
         try:
-            template = compile_template(self.tokenizer.chat_template or HARNESS_CHAT)
-            return template.render(self.tokenizer._named, messages=messages, add_generation_prompt=is_prompt)
+            return compile_template(self.template).render(own, messages=messages, add_generation_prompt=is_prompt)
         except Exception as error:  # a template may fail in any way
             raise ValueError(f"the chat template fails: {error}") from None
 
     def sketch(self, *roles: str) -> list[str]:
         """What the template writes around and between the contents of messages with these roles."""
         return self.render([{"role": role, "content": "\ue000"} for role in roles]).split("\ue000")
-
-    def stops(self) -> list[str]:
-        """What ends a reply: the special token after it, or else the marker that opens another turn."""
-        parts = self.sketch("user", "assistant", "user")
-        if len(parts) < 4:
-            raise ValueError("the chat template leaves messages out: it must write each one's content")
-        before, after = parts[-3:-1]
-        if token := self.special.search(after):
-            return [token[0]]
-        return [re.sub(r"^\s*\n", "\n", marker.rstrip()) or marker for marker in (after, before) if marker.strip("\t ")]
 
     def check_roles(self, messages: Messages) -> None:
         """A template without a system role leaves such a message out, or writes it as another role's."""
@@ -1781,54 +1867,113 @@ class ChatFormat:
         if len(shown) < 3 or shown in others:
             raise ValueError("this chat format has no system role: put that text in the first user message")
 
-    def encode(self, messages: Messages, is_prompt: bool = False) -> list[int]:
-        """A special token in a message is kept from the template under another name, and then spelled out."""
-        mark = uuid.uuid4().hex
-        disguised = []
-        for message in messages:
-            content = composed(self.tokenizer, message["content"])
-            disguised.append(
-                {**message, "content": self.special.sub(lambda t: mark + t[0].encode().hex() + "_", content)}
-            )
-        text = self.render(disguised, is_prompt)
-        if mark not in text and not self.tokenizer._unlisted:
-            return self.tokenizer._codec.encode(text, plain=False)
+    def disguise(self, text: str) -> str:
+        """A special token in a message is kept from the template under another name, which `encode` spells out."""
+        text = composed(self.tokenizer, check_text("a message", text))
+        return self.special.sub(lambda token: f"{self.mark}{token[0].encode().hex()}_", text)
+
+    def reveal(self, disguised: re.Match[str]) -> str:
+        token = bytes.fromhex(disguised[1]).decode()
+        return token[0] + self.cut + token[1:] if token in self.unflagged else token  # whole, it would be matched
+
+    def encode(self, text: str) -> list[int]:
+        """As a whole wherever that can be: some tokenizers put a space before each text."""
+        encode = functools.partial(self.tokenizer._codec.encode, plain=False)
         ids = []
+        run = ""
         for n, part in enumerate(self.special.split(text)):
-            typed = re.sub(f"{mark}([0-9a-f]+)_", lambda found: bytes.fromhex(found[1]).decode(), part)
-            ids += [self.tokenizer.vocab[part]] if n % 2 else self.tokenizer.encode_plain(typed)
-        return ids
+            if self.mark in part:
+                typed = re.sub(f"{self.mark}([0-9a-f]+)_", self.reveal, part).split(self.cut)
+                ids += encode(run) + [i for piece in typed for i in self.tokenizer.encode_plain(piece)]
+                run = ""
+            elif n % 2 and part in self.tokenizer._unlisted and self.tokenizer.vocab[part] not in encode(part):
+                ids += [*encode(run), self.tokenizer.vocab[part]]
+                run = ""
+            else:
+                run += part
+        return ids + encode(run)
 
     def prompt(self, messages: Messages, block_size: int) -> list[int]:
         """The conversation, less the oldest turns that do not fit. A system message at its start stays."""
         self.check_roles(messages)
+        messages = map_texts(messages, self.disguise)
         system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
         starts = [n for n, message in enumerate(messages) if n == len(system) or message["role"] == "user"]
         starts = starts or [len(messages)]
-        encode = functools.cache(lambda start: self.encode([*system, *messages[start:]], is_prompt=True))
+        encode = functools.cache(lambda start: self.encode(self.render([*system, *messages[start:]], is_prompt=True)))
         if len(last := encode(starts[-1])) > block_size:
             raise ValueError(f"the last turn takes {len(last)} tokens, but the window holds {block_size}: shorten it")
         return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)) <= block_size)])
 
     def with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
+        """A token counts if any of it is a reply's. Each stretch's tokens are counted among its neighbours'."""
         self.check_roles(messages)
-        ids = self.encode(messages)
-        mask = [False] * len(ids)
-        for n, message in enumerate(messages):
-            if message["role"] == "assistant":
-                start = shared_length(ids, self.encode(messages[:n], is_prompt=True))
-                end = shared_length(ids, self.encode(messages[: n + 1]))
-                end = next((t + 1 for t in range(start, end) if ids[t] in self.tokenizer.special_ids), end)
-                mask[start:end] = [True] * (end - start)
+        messages = map_texts(messages, self.disguise)
+        text = self.render(messages)
+        stretches = self.render(messages, cut=self.cut).split(self.cut)  # every second one is a reply
+        if len(stretches) == 1 or "".join(stretches) != text:
+            cuts = [0, *self.find_replies(messages, text), len(text)]
+            stretches = [text[start:end] for start, end in itertools.pairwise(cuts)]
+        ids = self.encode(text)
+        mask: list[bool] = []
+        for n, stretch in enumerate(stretches):
+            before = "".join(stretches[max(0, n - 2) : n])
+            around = self.encode(before + stretch + "".join(stretches[n + 1 : n + 3]))
+            start, is_shared_start = split_point(self.tokenizer, around, self.encode(before))
+            end, is_shared_end = split_point(self.tokenizer, around, self.encode(before + stretch))
+            mask += [True] * (end + is_shared_end - start) if n % 2 else [False] * (end - start - is_shared_start)
+        if len(mask) != len(ids):
+            raise ValueError("cannot tell which tokens are the replies: end each turn of the template with a newline")
         return ids, mask
+
+    def find_replies(self, messages: Messages, text: str) -> Iterator[int]:
+        """Where each reply starts and ends in the text: from where `chat` prompts for it to where `chat` stops."""
+        marked = [dict(message) for message in messages]
+        for n, own in enumerate(marked):
+            content = own.get("content", "")
+            if content.strip() or own["role"] != "assistant":
+                own["content"] = f"{content.rstrip()}{self.cut}{n}{self.cut}{content[len(content.rstrip()) :]}"
+        parts = self.render(marked).split(self.cut)
+        if "".join(parts[::2]) != text:
+            raise ValueError(
+                "cannot find the replies in what the chat template writes: put {% generation %} around them"
+            )
+        places = [0, *itertools.accumulate(map(len, parts[::2]))]  # where any content ends, and the text does
+        ends = {int(n): place for n, place in reversed([*zip(parts[1::2], places[1:], strict=False)])}
+
+        def agreed_end(start: int, count: int, is_prompt: bool) -> int:
+            """How far from `start` the text goes on as that of the first `count` messages ends."""
+            key = messages[count - 1]["role"] if is_prompt else count
+            if key not in tails:
+                tails[key] = self.render(marked[:count], is_prompt).rpartition(self.cut)[2]
+            return start + shared_length(tails[key], text[start : start + len(tails[key])])
+
+        tails: dict[str | int, str] = {}
+        stops = any_of(self.stops)
+        end = 0
+        for n, message in enumerate(messages):
+            content = message.get("content", "").strip()
+            if message["role"] != "assistant" or (content and n not in ends):  # a template may leave old turns out
+                continue
+            previous = places[bisect.bisect_left(places, ends[n]) - 1] if content else ends.get(n - 1, end)
+            last = ends.get(n, previous)
+            start = agreed_end(previous, n, is_prompt=True) if n else last
+            if content and text.endswith(content, 0, last):
+                start = min(start, last - len(content))
+            yield (start := max(start, end))
+            limit = places[min(bisect.bisect_right(places, max(start, last)), len(places) - 1)]
+            stop = stops.search(text, max(start, last), limit)  # a last reply or a tool call may end in another way
+            yield (end := stop.end() if stop else max(start, agreed_end(last, n + 1, is_prompt=False)))
 
 
 # ==== 12. Checkpoints: from tensors and settings to a model ====
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
+ACTIVATION_NAME = "(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?"
+OTHER_PARTS = "probe|classif|critic|discrim|reward|vision|teacher|aux|pool|adapter|router"
 SETTING_NAMES = {
     "n_head": "(n|num)_?(attention_)?heads?|heads",
-    "activation": r"(\w+_)?(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?",
+    "activation": f"((hidden|mlp|ffn?|feed_?forward|model)_)?{ACTIVATION_NAME}",
     "norm_first": "norm_first|pre_?(norm|ln)",
     "layer_norm_eps": "(layer_?norm|rms_?norm|norm|ln)_eps(ilon)?",
 }
@@ -1860,10 +2005,17 @@ def read_checkpoint(path: Path, trust: bool) -> Any:
 
 
 def bare_state(state: State) -> State:
-    """The tensors, without wrappers in their names or a prefix that they all share, such as `net.`."""
+    """The tensors, without wrappers in their names or a prefix that they all share, such as `net.`, and pruned."""
     state = {WRAPPERS.sub("", f".{name}"): t for name, t in state.items() if isinstance(t, Tensor)}
+    apply_pruning(state)
     prefix = os.path.commonprefix(list(state))
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if not name.endswith(RECORD)}
+
+
+def apply_pruning(state: State) -> None:
+    for name in [name.removesuffix("_orig") for name in state if name.endswith("_orig")]:
+        if f"{name}_mask" in state:
+            state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
 
 
 def read_record(record: Tensor) -> dict[str, Any]:
@@ -1890,6 +2042,8 @@ def find_settings(checkpoint: Any) -> dict[str, Settings]:
                 settings[key] = value
         if settings.get("init_from", "scratch") != "scratch":  # nanoGPT and llama2.c then ignored the shape here
             settings = {key: value for key, value in settings.items() if key not in ("n_head", "n_heads")}
+        if part := re.search(OTHER_PARTS, where.lower()):  # so that its activation is only a near miss
+            settings = {f"{part[0]}_{key}": value for key, value in settings.items()}
         sources[where or "the checkpoint"] = settings
         for entry in getattr(place, "_metadata", {}).values():
             if "tinyllm" in entry:
@@ -1910,6 +2064,12 @@ def settle(setting: str, sources: Mapping[str, Settings]) -> tuple[Any, str]:
     return claims[0] if claims else (None, "")
 
 
+def near_misses(sources: Mapping[str, Settings]) -> dict[str, Any]:
+    """Settings such as probe_activation, which may be the model's activation or another part's."""
+    found = {name: value for settings in sources.values() for name, value in settings.items() if value}
+    return {name: value for name, value in found.items() if re.fullmatch(rf".+_{ACTIVATION_NAME}", name.lower())}
+
+
 def describe(state: State, sources: Mapping[str, Settings]) -> Config:
     """The config of these weights: sizes from their shapes, and the rest from `sources`. Other projects give the keys
     of format 2 other meanings, so those are taken only from a source whose name starts with "TinyLM"."""
@@ -1922,6 +2082,9 @@ def describe(state: State, sources: Mapping[str, Settings]) -> Config:
     if own.get("changed"):
         raise ValueError("this TinyLM's layers were changed before it was saved: rebuild it, and use load_state_dict")
     is_rotary = own.get("positions") == "rope"
+    is_untied = any(settings.get("tie_word_embeddings") is False for settings in sources.values())
+    if "head.weight" in state and not is_untied:
+        state.setdefault("tok.weight", state["head.weight"])  # either name may stand for a tied pair
     for name in ("tok.weight", "blocks.layers.0.linear2.weight", *(() if is_rotary else ["pos.weight"])):
         if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
             raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
@@ -1936,11 +2099,14 @@ def describe(state: State, sources: Mapping[str, Settings]) -> Config:
     if n_head is None:
         raise ValueError("the checkpoint does not record its head count, nor do shapes show it: pass n_head (--n-head)")
     activation, _ = settle("activation", sources)
-    if activation is None and final_norm != "rmsnorm":
-        raise ValueError(f"the checkpoint does not record its activation: pass --activation {'|'.join(ACTIVATIONS)}")
+    doubts = [
+        f", only {k} {v!r}" for k, v in near_misses(sources).items() if isinstance(v, str) and v.lower() != "gelu"
+    ]
+    if activation is None and (doubts or final_norm != "rmsnorm"):
+        advice = f"pass activation (--activation {'|'.join(ACTIVATIONS)})"
+        raise ValueError(f"the checkpoint does not record its activation{''.join(doubts[:1])}: {advice}")
 
     tok = state["tok.weight"]
-    is_untied = any(settings.get("tie_word_embeddings") is False for settings in sources.values())
     ends = [i for settings in sources.values() for i in as_list(settings.get("eos_token_id"))]
     return Config(
         vocab_size=tok.size(0),
@@ -2021,6 +2187,8 @@ def assemble(
         own_source()
 
     head = state.pop("head.weight", None) if config.tie_word_embeddings else None
+    if head is not None:
+        state.setdefault("tok.weight", head)  # either name may stand for the pair
     model: Any = build(TinyLM, config, "meta")
     check_weights(state, model, dtype)
     if head is not None and not same(head, state["tok.weight"]):
@@ -2049,11 +2217,15 @@ def check_weights(state: State, empty: Network, dtype: torch.dtype) -> None:
         if tensor.shape != shapes[name]:
             sizes = ", ".join(f"{size} {getattr(empty.config, size)}" for size in SIZES)
             raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, not {shapes[name]} as follows from {sizes}")
-        low, high = map(float, tensor.detach().aminmax())
-        if not math.isfinite(low + high):
-            raise ValueError(f"{name} holds NaN or infinity: training diverged, or the file is damaged")
-        if max(-low, high) > torch.finfo(dtype).max:
-            raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
+        check_range(name, tensor, dtype)
+
+
+def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    low, high = map(float, tensor.detach().aminmax())
+    if not math.isfinite(low + high):
+        raise ValueError(f"{name} holds NaN or infinity: training diverged, or the file is damaged")
+    if max(-low, high) > torch.finfo(dtype).max:
+        raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
 
 
 # ==== 13. Folders: reading one model whole, and replacing it whole ====
@@ -2068,10 +2240,16 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE)
-LOCK = ".tinyllm-replacing"  # a folder that exists while files take their places, and holds the old ones meanwhile
-PATIENCE = 1000  # hundredths of a second, after which the lock's owner is taken to have died
-
-Result = TypeVar("Result")
+LOCK = ".tinyllm-lock"
+PENDING = ".tinyllm-new"  # a folder of new files on their way in. Once it has config.json, they are the model
+GONE = ".gone"  # ends the name of an empty file there, which says that the new model has no such file
+EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13)  # of this file, by `checksum`
+HUB_ADVICE = {
+    "ModuleNotFoundError": "pip install huggingface_hub",
+    "GatedRepoError": "it is gated, so accept its terms on its page and run `hf auth login`",
+    "RepositoryNotFoundError": "there is no such model, or it is private: check the name, or run `hf auth login`",
+    "RevisionNotFoundError": "it has no such revision",
+}
 
 
 def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
@@ -2084,14 +2262,38 @@ def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str
         patterns = list(files or (CONFIG, WEIGHTS, *TOKENIZER_FILES))
         return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the package may be missing, and its network errors have no common class
-        advice = "pip install huggingface_hub" if isinstance(error, ImportError) else str(error).splitlines()[0]
+        advice = HUB_ADVICE.get(type(error).__name__, " ".join(str(error).split()))
         raise FileNotFoundError(f"{path} is no folder here, and cannot be had from the Hub: {advice}") from error
 
 
+def locate(folder: Path, name: str) -> Path:
+    """Where a model's file is. During a save, and after one that was killed, it may not be in its place yet."""
+    new = folder / PENDING / name
+    is_pending = (folder / PENDING / CONFIG).exists() and (new.exists() or new.with_name(name + GONE).exists())
+    return new if is_pending else folder / name
+
+
 def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
-    config = read_config(folder / CONFIG)
-    files = read_tokenizer_files(folder)
-    return config, read_weights(folder / WEIGHTS), files if TOKENIZER in files else None
+    """Read until no save came between."""
+
+    def stamp() -> Iterator[Any]:
+        for name in (CONFIG, WEIGHTS, *TOKENIZER_FILES):
+            yield (path := locate(folder, name))
+            with contextlib.suppress(OSError):
+                yield (status := path.stat()).st_ino, status.st_ctime_ns
+
+    while True:
+        before = list(stamp())
+        try:
+            config = read_config(locate(folder, CONFIG))
+            files = read_tokenizer_files(folder)
+            state = read_weights(locate(folder, WEIGHTS))
+        except Exception:  # a file that goes meanwhile fails in many ways
+            if list(stamp()) == before:
+                raise
+        else:
+            if list(stamp()) == before:
+                return config, state, files if TOKENIZER in files else None
 
 
 def read_config(path: Path) -> Config:
@@ -2123,38 +2325,12 @@ def read_weights(path: Path) -> State:
 
 
 def read_tokenizer_files(folder: Path) -> Files:
-    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+    return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := locate(folder, name)).is_file()}
 
 
 def tokenizer_files(model: TinyLM) -> Files:
     tokenizer = model._tokenizer or {}
     return tokenizer if isinstance(tokenizer, dict) else tokenizer.files
-
-
-def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
-    """Read until no save came between. A save takes config.json away first and puts a new one last."""
-
-    def stamp() -> tuple[int, int] | None:
-        for _ in range(PATIENCE):
-            was_locked = (folder / LOCK).exists()
-            with contextlib.suppress(OSError):
-                status = (folder / CONFIG).stat()
-                return status.st_ino, status.st_ctime_ns
-            if not was_locked and not (folder / LOCK).exists():
-                return None
-            time.sleep(0.01)
-        raise FileNotFoundError(f"a save into {folder} was killed: its {CONFIG} and other old files are in {LOCK}")
-
-    while True:
-        before = stamp()
-        try:
-            result = read(folder)
-        except Exception:  # a file that goes meanwhile fails in many ways
-            if stamp() == before:
-                raise
-        else:
-            if stamp() == before:
-                return result
 
 
 @functools.cache
@@ -2176,6 +2352,9 @@ def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -
     write_json(folder / CONFIG, stored)
     for name, contents in {MODEL_FILE: own_source(), **tokenizer_files(model)}.items():
         (folder / name).write_bytes(contents)
+    if b"TinyLMTokenizer" in tokenizer_files(model).get(TOKENIZER_CONFIG, b""):  # an add-on's, which stays behind
+        settings = read_json(folder / TOKENIZER_CONFIG).items()
+        write_json(folder / TOKENIZER_CONFIG, {k: v for k, v in settings if "TinyLMTokenizer" not in str(v)})
     tensors = {}
     storages = set()
     for name, tensor in model.named_parameters():
@@ -2188,7 +2367,8 @@ def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -
         raise ValueError(f"saving needs {error.name}: pip install 'safetensors[torch]'") from None
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {WEIGHTS}: {error}") from None
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors ignores the umask
+    with contextlib.suppress(OSError):  # some file systems have no modes to set
+        shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors ignores the umask
 
 
 def holds_a_model(folder: Path) -> bool:
@@ -2204,9 +2384,20 @@ def add_ons(folder: Path) -> list[str]:
     return [path.name.removesuffix("_tinyllm.py") for path in folder.glob("*_tinyllm.py") if path.name != MODEL_FILE]
 
 
+def checksum(text: bytes) -> int:
+    return zlib.crc32(b"\n".join(text.removeprefix(b"\xef\xbb\xbf").splitlines()))
+
+
+def is_edited(model_file: Path) -> bool:
+    """Whether it is neither this file nor an earlier release's."""
+    return model_file.is_file() and checksum(model_file.read_bytes()) not in (checksum(own_source()), *EARLIER_RELEASES)
+
+
 def check_nothing_is_lost(folder: Path, stage: Path) -> None:
-    """A save replaces only a model's own files, and never the model file under an add-on made for another."""
+    """A save replaces only a model's own files: no edited model file, nor one that an add-on was made for."""
     is_ours = holds_a_model(folder)
+    if is_ours and is_edited(folder / MODEL_FILE) and not add_ons(folder):
+        raise ValueError(f"{folder / MODEL_FILE} is edited, or a later release's: import that one, or move it away")
     for new in stage.iterdir():
         old = folder / new.name
         needs_to_stay = not is_ours or (new.name == MODEL_FILE and add_ons(folder))
@@ -2239,70 +2430,82 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
 @contextlib.contextmanager
 def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> Iterator[Path]:
     """A temporary folder whose files then replace `folder`'s, all or none, once `check` has seen both."""
+    from filelock import FileLock  # which comes with torch
+
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file: name a folder")
     stage = (folder if folder.exists() else folder.parent) / f".tinyllm-partial-{uuid.uuid4().hex}"
     stage.mkdir(parents=True)
     try:
         yield stage
-        sync(stage)  # the slow part, before the lock
         folder.mkdir(exist_ok=True)
-        for _ in range(PATIENCE):
-            with contextlib.suppress(FileExistsError):
-                (folder / LOCK).mkdir()
-                break
-            time.sleep(0.01)
-        try:
-            roll_back(folder)  # a save that was killed
-            for leftover in (folder / LOCK).iterdir():  # of one that was killed when it had finished
-                (os.rmdir if leftover.is_dir() else os.unlink)(leftover)
-            if check:
-                check(folder, stage)
-            replace_files(folder, stage)
-        finally:
-            roll_back(folder)  # if this fails, the lock stays, and the old files in it
-            (folder / LOCK).replace(stage / LOCK)  # unlocks at once; the old files are deleted with the stage
+        with FileLock(folder / LOCK):
+            try:
+                finish_save(folder)  # one that was killed
+                if check:
+                    check(folder, stage)
+                replace_files(folder, stage)
+            finally:
+                with contextlib.suppress(OSError):  # on Windows, filelock removes it
+                    (folder / LOCK).unlink()
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
 def replace_files(folder: Path, stage: Path) -> None:
-    """A model's old files move into the lock, config.json first. Then the new ones come, config.json last."""
-    is_a_model = (stage / WEIGHTS).exists()
-    outdated = reconcile(folder, stage) if is_a_model else []
-    names = sorted(sync(stage), key=lambda name: name == CONFIG)
-    for name in dict.fromkeys([CONFIG, *names, *outdated] if is_a_model else []):
-        backup = folder / LOCK / name.replace("/", "+")
+    """If one file changes, that is one rename. Several go through PENDING."""
+    for name in reconcile(folder, stage) if (stage / WEIGHTS).exists() else ():
+        if (folder / name).exists() and not (stage / name).exists():
+            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / (name + GONE)).touch()
+    changed = [name for name in files_in(stage) if not is_same_file(stage / name, folder / name)]
+    for name in files_in(stage):
         if (folder / name).is_dir():
             raise ValueError(f"{folder / name} is a folder, where a file belongs: choose another place")
-        if os.path.lexists(folder / name):
-            (folder / name).replace(backup)
-        else:
-            backup.mkdir()  # which says that there was no such file
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (stage / name).replace(folder / name)
-
-
-def roll_back(folder: Path) -> None:
-    """Undo a replacement that did not get as far as config.json."""
-    if (folder / CONFIG).exists():
-        return
-    for backup in sorted((folder / LOCK).iterdir(), key=lambda path: path.name == CONFIG):
-        if backup.is_dir():
-            (folder / backup.name.replace("+", "/")).unlink(missing_ok=True)
-            backup.rmdir()
-        else:
-            backup.replace(folder / backup.name.replace("+", "/"))
-
-
-def sync(folder: Path) -> list[str]:
-    """The names of the files in a folder, once they are on the disk."""
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    for path in paths:
-        with path.open("r+b") as file:
+        with (stage / name).open("r+b") as file:
             os.fsync(file.fileno())
-    return [path.relative_to(folder).as_posix() for path in paths]
+    if len(changed) < 2 and not any(name.endswith(GONE) for name in changed):
+        return move_files(changed, stage, folder)
+    for old in filter(Path.exists, map(folder.joinpath, changed)):
+        old.replace(old)  # on Windows this fails for a file in use, while there is still time to stop
+    try:
+        move_files({*changed, CONFIG}, stage, folder / PENDING)
+        with contextlib.suppress(OSError):  # it gets a second try
+            finish_save(folder)
+    finally:
+        finish_save(folder)
+
+
+def finish_save(folder: Path) -> None:
+    """Move a pending model into place, with config.json away meanwhile so that no other program reads a mix."""
+    pending = folder / PENDING
+    if (pending / CONFIG).exists():
+        try:
+            (folder / CONFIG).unlink(missing_ok=True)
+            for name in (name for name in files_in(pending) if name.endswith(GONE)):
+                (folder / name.removesuffix(GONE)).unlink(missing_ok=True)
+                (pending / name).unlink()
+            move_files(files_in(pending), pending, folder)
+        except OSError as error:
+            raise OSError(
+                f"the new model is saved and loads, but partly from {pending}: {error}. Save again"
+            ) from error
+    if pending.exists():
+        shutil.rmtree(pending)
+
+
+def move_files(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in sorted(names, key=lambda name: (name == CONFIG, name != MODEL_FILE)):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).replace(target / name)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def is_same_file(new: Path, old: Path) -> bool:
+    return old.is_file() and old.stat().st_mode == new.stat().st_mode and filecmp.cmp(new, old, shallow=False)
 
 
 # ==== 14. Checks on arguments and files ====
@@ -2455,7 +2658,7 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     places = [local_folder(args.model)] if args.model else [Path(__file__).parent, Path.cwd()]
     for place in places:
         found = [place] if place.is_file() else sorted(place.glob("*.pt"))
-        if (place / WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
+        if locate(place, WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
             model = cls.from_pretrained(place, args.device, quantize=args.quantize)
             for setting in stated:
                 settle(setting, {"you": stated, CONFIG: vars(model.config)})

@@ -16,9 +16,11 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import os
 import platform
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,9 +39,9 @@ from modeling_tinyllm import (
     Score,
     Tokenizer,
     bind,
+    check_range,
     decode,
     draw,
-    has_vnni,
     is_customised,
     main,
     rotation,
@@ -100,7 +102,8 @@ class Graph:
         if isinstance(value, Tensor):
             value = array(value)
         name = f"constant{len(self.constants)}"
-        self.constants[name] = np.asarray(value, np.float32 if type(value) is float else None, order="C")
+        value = np.asarray(value, np.float32 if type(value) is float else None, order="C")
+        self.constants[name] = value.astype(np.int64) if value.dtype == np.int32 else value  # NumPy's int may be that
         return name
 
     def op(self, kind: str, *inputs: Any, names: tuple[str, ...] = (), **attributes: Any) -> Value:
@@ -337,15 +340,40 @@ def quantize(weight: Array, top: int) -> tuple[Array, Array]:
     return values, scales
 
 
+@functools.cache
+def has_vnni() -> bool:
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(features.get("avx512_vnni"))
+
+
 def is_large(model: Any) -> bool:
     """Whether a step is bound by reading the weights."""
     return sum(parameter.numel() for parameter in model.parameters()) > 8_000_000
+
+
+class Process:
+    """What a fork, such as a DataLoader's worker, cannot take over: it has none of its parent's other threads."""
+
+    building = threading.Lock()
+    runtimes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @classmethod
+    def start_anew(cls) -> None:
+        cls.building = threading.Lock()
+        for runtime in cls.runtimes:  # to free one would wait for its threads for ever, so it is never freed
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Process.start_anew)
 
 
 class Session:
     """A graph, ready to run. Threads may share it."""
 
     def __init__(self, model: Any, precision: str) -> None:
+        for name, parameter in model.named_parameters() if model._int8 is not None else ():
+            check_range(name, parameter, torch.float32)  # int8 would turn NaN into a number
         with torch.device("cpu"):  # whatever the default is
             graph = FastGraph(model, precision)
         self.cache_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
@@ -364,6 +392,7 @@ class Session:
         settings.add_session_config_entry("session.intra_op.spin_duration_us", "100" if is_large(model) else "1000")
         source = graph.proto(large).SerializeToString()
         self.runtime = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
+        Process.runtimes.add(self.runtime)
 
     def new_cache(self, rows: int, length: int) -> Array:
         layers, two, heads, size = self.cache_shape
@@ -380,7 +409,7 @@ class Run:
         self.positions = np.zeros((B, T), np.int64)
         self.ends = np.zeros(B, np.int32)
         self.length = np.zeros(1, np.int32)
-        self.keep = np.stack(np.divmod(keep, T), 1)[None]
+        self.keep = np.stack(np.divmod(keep, T), 1)[None].astype(np.int64)
         self.targets = np.array(targets, np.int64).reshape(1, -1, 1)
         self.scoring = np.array([len(targets) > 0])
         self.scores = np.empty(self.targets.shape, np.float32)
@@ -495,13 +524,12 @@ def topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 # ==== 4. TinyLM ====
 
-BUILDING = threading.Lock()
-
 
 def fingerprint(model: "TinyLM") -> list[Any]:
     """What the sessions were made from, in one pass over the weights. Summing in rows of a prime length makes the
     sums depend on where each number stands."""
     marks: list[Any] = [model.config, model.block_size, model.tok.weight.data_ptr(), torch.get_num_threads()]
+    marks.append(os.getpid())
     for parameter in model.parameters():
         data = parameter.detach().reshape(-1).view(torch.uint8).numpy()
         whole = len(data) - len(data) % (8 * 1021)
@@ -527,7 +555,7 @@ class TinyLM(modeling_tinyllm.TinyLM):
         if is_customised(self) or not self.tok.weight.is_cpu or self.tok.weight.dtype == torch.float64:
             return None
         marks = fingerprint(self)
-        with BUILDING:
+        with Process.building:
             if marks != self._sessions[0]:
                 self._sessions = (marks, {})
             sessions = self._sessions[1]

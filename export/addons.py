@@ -1,11 +1,10 @@
 """The files that let other libraries run a folder. A folder that has an add-on keeps it."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import TinyLM, read_json
+from modeling_tinyllm import TinyLM, read_json, write_json
 
 from .optional import optional
 from .options import Options
@@ -32,7 +31,7 @@ def add_onnx(stage: Path, model: TinyLM) -> str:
 
 def update_json(path: Path, **changes: Any) -> None:
     content = read_json(path) if path.exists() else {}
-    path.write_text(json.dumps(content | changes, indent=2) + "\n", "utf-8")
+    write_json(path, content | changes)
 
 
 def add_transformers(stage: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from modeling_tinyllm import ACTIVATIONS, TinyLM, settle
+from modeling_tinyllm import ACTIVATIONS, TinyLM, near_misses, settle
 
 from .layouts import Choices
 from .measure import Measurement, measure
@@ -22,7 +22,7 @@ HOW_TO_STATE = {
 
 class Choice(NamedTuple):
     value: Any  # None while it is unknown
-    grounds: str
+    grounds: str  # for an unknown value, what is recorded instead
     is_assumed: bool = False
 
 
@@ -31,7 +31,7 @@ def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
     for name in HOW_TO_STATE:
         value, source = settle(name, {"you": sources["you"]} if name == "attention_scale" else sources)
         if name != "attention_scale" or name in weights.layout.usual:
-            choices[name] = Choice(value, f"from {source}")
+            choices[name] = Choice(value, source and f"from {source}")
         elif value not in (None, "head"):
             raise ValueError(f"the {weights.layout.name} layout has one attention scale. {EXPORT_IT_LIVE}")
     if choices["n_head"].value == 1 and "attention_scale" in choices:
@@ -42,6 +42,10 @@ def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
     if choices["activation"].value is None and any(UNREADABLE in settings for settings in sources.values()):
         # a measurement would only find the nearest of ours
         raise ValueError(f"the checkpoint's activation has no readable name: pass {HOW_TO_STATE['activation']}")
+    doubts = {name: value for name, value in near_misses(sources).items() if value != usual.get("activation")}
+    if choices["activation"].value is None and doubts:
+        choices["activation"] = Choice(None, ", ".join(f"{name} {value!r}" for name, value in doubts.items()))
+        usual.pop("activation", None)
     for name, value in usual.items():
         if value and choices[name].value is None:
             choices[name] = Choice(value, f"assumed from the {weights.layout.name} layout", is_assumed=True)
@@ -52,8 +56,9 @@ def check_known(choices: dict[str, Choice]) -> None:
     for name, choice in choices.items():
         if choice.value is None:
             setting = "head count" if name == "n_head" else name.replace("_", " ")
+            doubt = f" ({choice.grounds} may be another part's)" if choice.grounds else ""
             raise ValueError(
-                f"the checkpoint does not record its {setting}, nor do shapes show it: "
+                f"the checkpoint does not record its {setting}{doubt}, nor do shapes show it: "
                 f"pass {HOW_TO_STATE[name]}, or sample_text=FILE to measure it"
             )
 

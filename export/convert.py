@@ -5,6 +5,8 @@ from dataclasses import replace
 from modeling_tinyllm import TinyLM, as_list, assemble, describe, read_text, settle
 
 from .choose import HOW_TO_STATE, check_known, measured_choices, recorded_choices
+from .ends import Declared, decide_ends
+from .generation import carry
 from .layouts import Choices
 from .measure import sample_ids
 from .options import Options
@@ -16,7 +18,9 @@ from .tokenizers.find import attach_tokenizer, checkpoint_tokenizer
 
 
 def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
-    weights = find_weights(checkpoint.tensor_sets, options.weights)
+    weights = find_weights(
+        checkpoint.tensor_sets, options.weights, settle("tie_word_embeddings", checkpoint.settings)[0]
+    )
     layout = weights.layout
     sources: Sources = {"you": {name: getattr(options, name) for name in HOW_TO_STATE}}
     sources |= checkpoint.settings | {f"the {layout.name} layout": weights.facts}
@@ -37,7 +41,8 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
         facts["measured"] = "\n".join(measurement.table() for measurement in measurements)
     check_known(choices)
     model = build(weights, sources, {name: choice.value for name, choice in choices.items()})
-    attach_tokenizer(model, tokenizer, options, as_list(model.config.eos_token_id))
+    attach_tokenizer(model, tokenizer, options)
+    decide_ends(model, options, Declared(as_list(model.config.eos_token_id), layout.ends_at_bos))
 
     facts["tokenizer"] = about_tokenizer
     facts |= {
@@ -49,7 +54,7 @@ def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
     facts["dropped"] = ", ".join(dropped(checkpoint, weights, model)) or "nothing"
     if checkpoint.replaced_objects:
         facts["not run"] = ", ".join(checkpoint.replaced_objects)
-    return Conversion(model, facts)
+    return Conversion(model, facts, generation=carry(checkpoint.generation, model, options))
 
 
 def build(weights: Weights, sources: Sources, choices: Choices) -> TinyLM:

@@ -67,6 +67,8 @@ class Layout:
     usual: dict[str, Any] = field(default_factory=dict)  # assumed unless something states them; None is asked for
     switches: Callable[[Sources], dict[str, Any]] = lambda sources: {}  # our config's keys, from their settings
     optional_biases: bool = False  # a bias that no block has becomes zeros
+    is_usually_tied: bool = False  # so its head alone may stand for its table of tokens
+    ends_at_bos: bool = False  # it is trained on texts that start with <s>, and have no end token
     is_transposed: bool = False  # tells GPT-2 from nanoGPT, whose names are the same
 
 
@@ -80,7 +82,7 @@ def rules(ours: tuple[str, ...], *theirs: str | Rule | None) -> dict[str, Rule]:
     return {name: Rule(rule) if isinstance(rule, str) else rule for name, rule in pairs if rule}
 
 
-HARNESS = Layout("harness", rules(OUTER, *OUTER), "blocks.layers.", rules(INNER, *INNER))
+HARNESS = Layout("harness", rules(OUTER, *OUTER), "blocks.layers.", rules(INNER, *INNER), is_usually_tied=True)
 
 MINIGPT = Layout(
     "MiniGPT",
@@ -99,6 +101,7 @@ NANOGPT = Layout(
     facts={"final_norm": "layernorm"},
     usual={"activation": "gelu"},
     switches=gpt2_switches,
+    is_usually_tied=True,
     optional_biases=True,
 )
 
@@ -144,6 +147,8 @@ LLAMA2C = Layout(
     ),
     usual={"activation": "silu"},
     switches=llama2c_switches,
+    is_usually_tied=True,
+    ends_at_bos=True,
     optional_biases=True,
 )
 

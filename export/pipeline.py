@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from modeling_tinyllm import local_folder
-
 from .convert import convert
 from .exact import exact_arithmetic
 from .live import convert_live
 from .options import AnyPath, Options
-from .read import HUB_FILES, read
+from .read import fetch, read
 from .report import Report
 from .write import check_targets, write
 
@@ -38,7 +36,7 @@ def run(source: nn.Module | AnyPath, out: Path, chosen: Options, default_device:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
     refuse(chosen, ("block_size", "logits"), "a live model")
-    checkpoint = read(local_folder(source, files=HUB_FILES), chosen.trust_checkpoint)
+    checkpoint = read(fetch(source), chosen.trust_checkpoint)
     check_targets(out, checkpoint.files, chosen)
     return write(convert(checkpoint, chosen), out, checkpoint.files, chosen)
 

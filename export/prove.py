@@ -44,6 +44,7 @@ class Conversion:
     model: TinyLM
     facts: Facts
     evidence: Evidence | None = None
+    generation: dict[str, Any] | None = None  # the source's generation_config.json
 
 
 class Proof(NamedTuple):

@@ -9,18 +9,20 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from modeling_tinyllm import TinyLM, Tokenizer, find_settings, read_json, read_weights
+from modeling_tinyllm import TinyLM, Tokenizer, find_settings, local_folder, locate, read_json, read_weights
 
 from .llama2c import read_llama2c
+from .options import AnyPath
 from .plain import plain, tensor_sets
 from .settings import Sources, read_settings
 from .standins import open_inertly
+from .switches import TRANSFORMERS_DEFAULTS, with_defaults
 from .tokenizers.kinds import TOKENIZER_FILES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
+HUB_PICKLES = ("pytorch_model*.bin*",)  # fetched only where there are no safetensors
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
-MODEL_TYPES = ("gpt2", "llama")
 MERGE_FIRST = "Where you trained it, merge it into its base model (peft's merge_and_unload) and export the result"
 
 
@@ -33,6 +35,13 @@ class Checkpoint:
     own_tokenizer: Callable[[], Tokenizer | None] | None = None  # for one of our folders
     other_keys: list[str] = field(default_factory=list)
     replaced_objects: list[str] = field(default_factory=list)
+    generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
+
+
+def fetch(source: AnyPath) -> Path:
+    """The path itself, or for a Hub id the files that export reads."""
+    folder = local_folder(source, files=HUB_FILES)
+    return folder if any(folder.glob("model*.safetensors")) else local_folder(source, files=HUB_PICKLES)
 
 
 def read(path: Path, trust: bool) -> Checkpoint:
@@ -49,19 +58,28 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
         raise ValueError(f"{folder} is a distributed checkpoint. Convert it, then export whole.pt:\n  {line}")
     if not named and (folder / "adapter_config.json").exists():
         raise ValueError(f"{folder} holds a LoRA adapter, not a whole model. {MERGE_FIRST}")
-    setting_files = [path for path in (folder / "config.json", folder / "generation_config.json") if path.exists()]
+    setting_files = [
+        path for name in ("config.json", "generation_config.json") if (path := locate(folder, name)).exists()
+    ]
     settings = {path.name: read_json(path) for path in setting_files}
     files = [named] if named else weight_files(folder)
 
+    generation = settings.get("generation_config.json", {})
     model_type = settings.get("config.json", {}).get("model_type")
     if model_type == "tinyllm" and files == [folder / WEIGHT_FILES[0]]:
         model = TinyLM.from_pretrained(folder)
         state = {name: parameter.detach() for name, parameter in model.named_parameters()}
         sources = {"TinyLM's config.json": vars(model.config)}
-        return Checkpoint(files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer)
-    if model_type not in (None, "tinyllm", *MODEL_TYPES):
-        raise ValueError(f"{folder} holds a {model_type!r} model; only {', '.join(MODEL_TYPES)} and our own convert")
+        return Checkpoint(
+            files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer, generation=generation
+        )
+    if model_type not in (None, "tinyllm", *TRANSFORMERS_DEFAULTS):
+        raise ValueError(
+            f"{folder} holds a {model_type!r} model; only {', '.join(TRANSFORMERS_DEFAULTS)} and our own convert"
+        )
 
+    if model_type in TRANSFORMERS_DEFAULTS:
+        settings["config.json"] = with_defaults(settings["config.json"])
     parts = [read_file(file, trust) for file in files]
     sets: dict[str, dict[str, Tensor]] = {}
     for part in parts:
@@ -71,13 +89,13 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
         for file in sorted(folder.glob("model_[0-9].safetensors")):
             sets[file.stem] = read_weights(file)
     sources = parts[0].settings | read_settings(settings)
-    return replace(parts[0], files=files + setting_files, tensor_sets=sets, settings=sources)
+    return replace(parts[0], files=files + setting_files, tensor_sets=sets, settings=sources, generation=generation)
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read: one, or the shards that an index names."""
     for name in WEIGHT_FILES:
-        if (folder / name).exists():
+        if locate(folder, name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             shards = read_json(index).get("weight_map")

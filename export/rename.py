@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modeling_tinyllm import apply_pruning
+
 from .layouts import LAYOUTS, Choices, Layout, Rule
 from .read import MERGE_FIRST
 
 State = dict[str, Tensor]
+TABLES = tuple(layout.outer["tok."].theirs[0] + "weight" for layout in LAYOUTS)
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_forward_module|_checkpoint_wrapped_module|transformer)\.")
 MASKS = re.compile(r"(attn\.bias|mask|tril)$")
 BOOKKEEPING = re.compile(r"(masked_bias|n_averaged|_extra_state|rotary_emb\.inv_freq)$")
@@ -49,14 +52,25 @@ def without_number(name: str) -> str:
     return re.sub(r"\.\d+\.", ".", name)
 
 
-def find_weights(tensor_sets: dict[str, State], choice: str | None) -> Weights:
+def with_tied_table(tensors: State, is_tied: bool | None) -> State:
+    """A tied pair may be stored under the head's name alone."""
+    for layout in (layout for layout in LAYOUTS if (layout.is_usually_tied if is_tied is None else is_tied)):
+        table, head = (layout.outer[role].theirs[0] + "weight" for role in ("tok.", "head."))
+        for prefix in [name.removesuffix(head) for name in tensors if name.endswith(head)]:
+            has_blocks = any(name.startswith(f"{prefix}{layout.block}0.") for name in tensors)
+            if has_blocks and not any(name.endswith(TABLES) for name in tensors):
+                return tensors | {prefix + table: tensors[prefix + head]}
+    return tensors
+
+
+def find_weights(tensor_sets: dict[str, State], choice: str | None, is_tied: bool | None) -> Weights:
     """A model is whatever shares a prefix with a table of tokens."""
-    anchors = "|".join(re.escape(layout.outer["tok."].theirs[0]) for layout in LAYOUTS)
+    anchors = "|".join(map(re.escape, TABLES))
     found: dict[str, tuple[State, State]] = {}  # by label: a model's tensors, and those beside it of no model
     loose: State = {}  # tensors in dicts that hold no model
     for where, wrapped in tensor_sets.items():
-        tensors = unwrap(wrapped)
-        prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(|.*?\.)(?:{anchors})weight", name))]
+        tensors = with_tied_table(unwrap(wrapped), is_tied)
+        prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(|.*?\.)(?:{anchors})", name))]
         owners = {name: max((p for p in prefixes if name.startswith(p)), default=None) for name in tensors}
         strays = {name: tensor for name, tensor in tensors.items() if owners[name] is None}
         if not prefixes:
@@ -89,9 +103,7 @@ def unwrap(wrapped: State) -> State:
     tensors = {WRAPPERS.sub("", name): tensor for name, tensor in wrapped.items()}
     if len(tensors) < len(wrapped):
         raise ValueError("some tensors differ only by a wrapper such as `module.`: save one model's state_dict")
-    for name in [name.removesuffix("_orig") for name in tensors if name.endswith("_orig")]:
-        if f"{name}_mask" in tensors:
-            tensors[name] = tensors.pop(f"{name}_orig") * tensors.pop(f"{name}_mask")
+    apply_pruning(tensors)
     return tensors
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from modeling_tinyllm import ACTIVATIONS, find_settings, settle
+from modeling_tinyllm import ACTIVATIONS, find_settings, near_misses, settle
 
 from .plain import Record
 
@@ -26,7 +26,8 @@ def read_settings(content: Any) -> Sources:
                 name = activation_name(value)
                 if name is None and isinstance(value, str) and re.fullmatch(r"\w*(lu|tanh)\w*", value.lower()):
                     name = value  # one that we lack, such as quick_gelu
-                settings[key if name else UNREADABLE] = name or key
+                if name or value is not True or not near_misses({"": {key: key}}):  # log_activation=True is none
+                    settings[key if name else UNREADABLE] = name or key
             elif not isinstance(value, dict | list) or key == "eos_token_id":
                 settings[key] = value
     for where, value in nameless_values(content, "", set()):
@@ -36,7 +37,7 @@ def read_settings(content: Any) -> Sources:
 
 
 def is_activation_key(key: str) -> bool:
-    return settle("activation", {"": {key: key}})[0] is not None
+    return settle("activation", {"": {key: key}})[0] is not None or bool(near_misses({"": {key: key}}))
 
 
 def nameless_values(place: Any, where: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,17 @@ from modeling_tinyllm import settle
 
 from .settings import Sources
 
+# What transformers takes for a key that a config.json leaves out, where shapes and the layouts do not say it.
+TRANSFORMERS_DEFAULTS = {
+    "gpt2": {"n_head": 12, "eos_token_id": 50256},
+    "llama": {"num_attention_heads": 32, "max_position_embeddings": 2048, "eos_token_id": 2},
+}
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    defaults = TRANSFORMERS_DEFAULTS[config["model_type"]]
+    return {key: value for key, value in defaults.items() if settle(key, {"": config})[0] is None} | config
+
 
 def stated(sources: Sources, name: str, default: Any = None) -> Any:
     value, _ = settle(name, sources)

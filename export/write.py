@@ -1,17 +1,27 @@
 """Write the folder: refuse to lose anything, stage every file, check the result, then move it into place."""
 
-import inspect
 from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
 import torch
 
-import modeling_tinyllm
-from modeling_tinyllm import TinyLM, read_json, read_text, staged, write_model
+from modeling_tinyllm import (
+    TinyLM,
+    check_range,
+    files_in,
+    is_edited,
+    locate,
+    read_json,
+    read_text,
+    staged,
+    write_json,
+    write_model,
+)
 
 from .addons import add_onnx, add_transformers, wanted_add_ons
 from .card import describe_proof, model_card
+from .generation import describe_sampling
 from .options import Options
 from .prove import Conversion, prove
 from .report import Report
@@ -24,14 +34,10 @@ MODEL_FILES = (WEIGHTS, "config.json", "tokenizer.json", "modeling_tinyllm.py", 
 
 def is_onto_itself(out: Path, inputs: list[Path]) -> bool:
     """Whether the source is this very model folder, as when it is given an add-on."""
-    if not (inputs and (out / "config.json").is_file() and inputs[0].name == WEIGHTS):
+    config = locate(out, "config.json")
+    if not (inputs and config.is_file() and inputs[0].name == WEIGHTS):
         return False
-    return inputs[0].parent.samefile(out) and read_json(out / "config.json").get("model_type") == "tinyllm"
-
-
-def is_edited(model_file: Path) -> bool:
-    """Whether a folder's model file is not ours: another release's, or one that a person has changed."""
-    return model_file.exists() and read_text(model_file) != inspect.getsource(modeling_tinyllm)
+    return inputs[0].parent.samefile(out) and read_json(config).get("model_type") == "tinyllm"
 
 
 def check_targets(out: Path, inputs: list[Path], options: Options, names: Iterable[str] = MODEL_FILES) -> None:
@@ -54,7 +60,7 @@ def stored_dtype(out: Path, inputs: list[Path], options: Options) -> torch.dtype
     asked = getattr(torch, options.dtype)
     if not is_onto_itself(out, inputs):
         return asked
-    with safetensors.safe_open(out / WEIGHTS, "pt") as file:
+    with safetensors.safe_open(locate(out, WEIGHTS), "pt") as file:
         stored = {file.get_slice(name)[:1].dtype for name in file.keys()}  # noqa: SIM118
     own = stored.pop() if len(stored) == 1 else torch.float32
     if asked not in (torch.float32, own) or torch.float64 in (own, *stored):
@@ -62,27 +68,24 @@ def stored_dtype(out: Path, inputs: list[Path], options: Options) -> torch.dtype
     return own
 
 
-def staged_files(stage: Path) -> list[str]:
-    return sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
-
-
 def write(conversion: Conversion, out: Path, inputs: list[Path], options: Options) -> Report:
     model = conversion.model
     dtype = stored_dtype(out, inputs, options)
     for name, parameter in model.named_parameters():
-        if dtype != torch.float32 and (largest := float(parameter.detach().abs().max())) > torch.finfo(dtype).max:
-            raise ValueError(f"{name} reaches {largest:g}, which overflows {dtype}: use a wider type")
+        check_range(name, parameter, dtype)
     add_ons = wanted_add_ons(out, options)
 
     def check_again(folder: Path, stage: Path) -> None:  # another export may have finished meanwhile
-        check_targets(folder, inputs, options, staged_files(stage))
+        check_targets(folder, inputs, options, files_in(stage))
 
     with staged(out, check_again) as stage:
         write_model(stage, model, dtype)
+        if conversion.generation:
+            write_json(stage / "generation_config.json", conversion.generation)
         if "transformers" in add_ons:
             add_transformers(stage)
         proof = prove(stage, conversion, dtype)
-        facts = {"check": proof.text}
+        facts = describe_sampling(conversion.generation) | {"check": proof.text}
         if "onnx" in add_ons:
             facts["onnx"] = add_onnx(stage, TinyLM.from_pretrained(stage))
         old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
@@ -90,7 +93,7 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
         card = model_card(model, options.license, add_ons, None if is_onto_itself(out, inputs) else claims, old_card)
         if card != old_card:
             (stage / CARD).write_text(card, "utf-8")
-        files = staged_files(stage)
+        files = files_in(stage)
     if kept := [name for name in SIDE_FILES if (out / name).exists() and name not in files]:
         facts["kept"] = f"{', '.join(kept)}, which the folder had already, and which now serve this model"
     shape = ", ".join(f"{name} {value}" for name, value in vars(model.config).items() if value is not None)

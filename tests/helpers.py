@@ -1,6 +1,7 @@
 import contextlib
 import importlib
 import importlib.util
+import io
 import json
 import os
 import subprocess
@@ -103,6 +104,13 @@ def train_bpe(vocab_size=300, specials=SPECIALS, full_alphabet=True, prefix_spac
     settings = {"vocab_size": vocab_size, "special_tokens": specials, "initial_alphabet": alphabet}
     tokenizer.train_from_iterator([TEXT], trainers.BpeTrainer(show_progress=False, **settings))
     return tokenizer
+
+
+def train_sentencepiece(text=TEXT, **settings):
+    sentencepiece, proto = pytest.importorskip("sentencepiece"), io.BytesIO()
+    settings = {"vocab_size": 400, "hard_vocab_limit": False, "minloglevel": 2, "character_coverage": 1.0} | settings
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(text.split("\n")), model_writer=proto, **settings)
+    return sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
 
 
 def scripted(tokenizer, tokens, after=1, **settings):

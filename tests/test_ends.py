@@ -1,10 +1,13 @@
 """Text ends where the model ends it, wherever its end tokens are recorded."""
 
+import itertools
 import json
 
 import pytest
-from helpers import TinyLM, edit_json, scripted, train_bpe
+import tokenizers
+from helpers import TinyLM, assistant, edit_json, scripted, tiny, train_bpe, train_sentencepiece, user
 
+from export import export as export_function
 from modeling_tinyllm import Tokenizer
 
 
@@ -54,3 +57,34 @@ def test_a_special_token_as_a_stop_string(ending):
     assert model.complete("a", stop="<done>") == model.complete("a", stop=["q", "<done>"]) == "xy"
     with pytest.raises(ValueError, match="can never match: pass the special token <done> alone"):
         model.complete("a", stop="y<done>")
+
+
+def test_byte_tokens_that_are_flagged_special_are_text():
+    vocab = {"<unk>": 0, "b": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], unk_token="<unk>", byte_fallback=True))
+    theirs.decoder = tokenizers.decoders.ByteFallback()
+    theirs.add_special_tokens([token for token in vocab if token != "b"])
+    tokenizer, ids = Tokenizer(theirs.to_str().encode()), theirs.encode("b€b").ids
+    assert scripted(tokenizer, ids).complete("b", 5) == tokenizer.decode(ids, skip_special_tokens=True) == "b€b"
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_turns_end_marker_that_is_not_flagged_special(export, tmp_path, is_added):
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<fin>\n{% endfor %}{{ 'a:' * add_generation_prompt }}"
+    )
+    if is_added:
+        (theirs := train_bpe()).add_tokens(["<fin>"])
+        tokenizer = Tokenizer(theirs.to_str().encode())
+    else:
+        theirs = train_sentencepiece(model_type="bpe", user_defined_symbols=["<fin>"], byte_fallback=True)
+        export_function(tiny(vocab_size=len(theirs)), tmp_path / "first", tokenizer=theirs)
+        tokenizer = Tokenizer.from_file(tmp_path / "first")
+    tokenizer.chat_template = template
+    end, x = tokenizer.vocab["<fin>"], tokenizer.vocab["x"]
+    model = scripted(tokenizer, [x, end, x], after=len(tokenizer.encode("u:a<fin>\na:")))
+    assert model.chat([user("a")]) == "x"
+    ids, mask = model.encode_chat([user("a<fin>b"), assistant("x")])
+    assert ids.count(end) == 2 and tokenizer.decode(list(itertools.compress(ids, mask))) == "x<fin>"
+    model.save_pretrained(tmp_path / "model")
+    assert export(tmp_path / "model").complete("u:a<fin>\na:") == "x"

@@ -1,12 +1,17 @@
 """Hugging Face llama folders and llama2.c checkpoints."""
 
 import random
+import re
 import struct
 
 import pytest
+import safetensors.torch
 import torch
-from helpers import download, edit_json
+from helpers import download, edit_json, train_bpe
+from plain_gpt import transformers_model
 from reference import scramble
+
+from export import export as export_function
 
 transformers = pytest.importorskip("transformers")
 SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -45,13 +50,49 @@ def test_a_config_from_transformers_4(export, tmp_path):
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "'llama3' rope scaling"),
         ({"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 2}}, "'linear' rope scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ({"max_position_embeddings": ...}, "does not record max_position_embeddings"),
     ],
 )
 def test_what_cannot_be_reproduced_is_named(export, tmp_path, settings, message):
     llama().save_pretrained(tmp_path / "llama")
     edit_json(tmp_path / "llama/config.json", **settings)
     assert message in export.refusal(tmp_path / "llama")
+
+
+def test_keys_that_are_left_out_have_transformers_defaults(export, tmp_path):
+    llama(hidden_size=64, num_attention_heads=32, max_position_embeddings=2048).save_pretrained(tmp_path / "llama")
+    (tmp_path / "llama/generation_config.json").unlink()
+    keys = ("max_position_embeddings", "num_attention_heads", "num_key_value_heads", "head_dim", "eos_token_id")
+    edit_json(
+        tmp_path / "llama/config.json", **dict.fromkeys((*keys, "rms_norm_eps", "hidden_act", "rope_parameters"), ...)
+    )
+    ours, theirs = export(tmp_path / "llama"), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "llama")
+    assert (ours.block_size, ours.config.eos_token_id) == (
+        theirs.config.max_position_embeddings,
+        theirs.config.eos_token_id,
+    )
+    assert_agree(ours, theirs)
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_a_tied_pair_that_is_stored_as_the_head_alone(export, tmp_path, family):
+    theirs = transformers_model(family, tie_word_embeddings=True, vocab_size=300)
+    theirs.save_pretrained(tmp_path / "run")
+    state = {name: tensor for name, tensor in theirs.state_dict().items() if not re.search("embed_tokens|wte", name)}
+    safetensors.torch.save_file(state, tmp_path / "run/model.safetensors")
+    assert_agree(export(tmp_path / "run"), theirs)
+    edit_json(tmp_path / "run/config.json", tie_word_embeddings=False)
+    assert "did not match" in export.refusal(tmp_path / "run", "--force")
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_sampling_defaults_are_carried_and_named(tmp_path, is_live):
+    theirs = llama()
+    theirs.generation_config.update(do_sample=True, temperature=0.6, top_p=0.9)
+    theirs.save_pretrained(tmp_path / "llama")
+    report = export_function(theirs if is_live else tmp_path / "llama", tmp_path / "out")
+    assert re.search("temperature 0.6.*top_p 0.9.*TinyLM's own methods do not", str(report), re.DOTALL)
+    export_function(tmp_path / "out", tmp_path / "again")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "again").temperature == 0.6
 
 
 def test_another_family_under_the_same_names_is_refused(export):
@@ -85,6 +126,12 @@ def test_a_llama2c_checkpoint(export):
     resumed = {"init_from": "resume", "n_heads": 6, "max_seq_len": 256}
     checkpoint = {"model": as_llama2c(theirs), "model_args": {"n_heads": 4, "max_seq_len": 16}, "config": resumed}
     assert_agree(export(checkpoint), theirs)
+
+
+def test_a_llama2c_story_ends_where_the_next_begins(export, tmp_path):
+    train_bpe(specials=["<unk>", "<s>", "</s>"]).save(str(tmp_path / "tokenizer.json"))
+    checkpoint = {"model": as_llama2c(llama()), "model_args": {"n_heads": 4, "max_seq_len": 16}}
+    assert export(checkpoint).config.eos_token_id == [2, 1]
 
 
 @pytest.mark.parametrize("tied", [False, True])

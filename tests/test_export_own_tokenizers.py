@@ -56,6 +56,7 @@ WITHOUT_A_PACKAGE = {
     "shifted bytes": lambda: BytePairs(merges=0, marks=["<pad>", "<s>", "</s>"]),
     "pairs with no split": BytePairs,
     "pairs with GPT-2's split and a mark": lambda: BytePairs(GPT2, marks=["<|endoftext|>"]),
+    "marks of any look": lambda: BytePairs(GPT2, marks=["###", "<|end of text|>"]),
     "a decode that raises": lambda: BytePairs(GPT2, errors="strict"),
     "a decode that skips": lambda: BytePairs(errors="ignore"),
     "a decode token by token": lambda: BytePairs(by_token=True),
@@ -74,6 +75,9 @@ OTHERS = {
     "the longest match": lambda: LongestMatch(r"[\s\S]+"),
     "words": lambda: Words(str.split),
     "lower-case words": lambda: Words(lambda text: re.findall(r"[a-z']+|[.,!]", text.lower())),
+    "words without punctuation": lambda: Words(lambda text: text.translate(dict.fromkeys(b'.,!"')).split()),
+    "words with stripped ends": lambda: Words(lambda text: [w.strip(".,!") for w in text.split() if w.strip(".,!")]),
+    "a word for a newline": lambda: Words(lambda text: text.replace("\n", " <nl> ").replace(",", " , ").split()),
     "words split at marks": lambda: Words(split_at_marks),
 }
 
@@ -94,6 +98,26 @@ def test_the_ids_and_the_text_are_the_authors(convert, tmp_path, kind, as_a_pair
 def test_what_the_vocabulary_lacks_goes_as_in_the_source(convert):
     for theirs in (Characters(0, ["<unk>"], "<unk>"), Words(str.split), BytePairs(GPT4)):
         assert convert(theirs, len(theirs)).encode("Ж the ж") == theirs.encode("Ж the ж")
+
+
+def test_a_mark_is_found_in_a_text_only_where_the_source_finds_it(convert):
+    ignoring = BytePairs(GPT2, marks=["<|endoftext|>", "<pad>"])
+    ignoring.marks = ()
+    for theirs in (ignoring, BytePairs(marks=["<|endoftext|>", "<pad>"]), Characters(0, ["<pad>", "<unk>"], "<unk>")):
+        ours, text = convert(theirs, len(theirs)), "a<|endoftext|>the <pad> <unk>"
+        assert ours.encode(text) == theirs.encode(text) and {0, 1} <= ours.special_ids
+
+
+def test_a_tokenizer_that_learns_as_it_encodes_is_left_as_it_was(convert):
+    class Learns(Words):
+        def encode(self, text):
+            self.words += [word for word in text.split() if word not in self.words]
+            return super().encode(text)
+
+    theirs = Learns(str.split)
+    with pytest.raises(ValueError, match="cannot convert"):
+        convert(theirs, len(theirs))
+    assert theirs.words == Words(str.split).words
 
 
 def test_words_with_no_unknown_token(convert):

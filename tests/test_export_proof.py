@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 
 import pytest
@@ -163,6 +164,12 @@ def test_an_id_that_text_has_is_no_padding(tmp_path):
     assert export(skipping(lambda ids: ids != 0), tmp_path, tokenizer=["<pad>", *letters]).proved
 
 
+def test_an_id_that_starts_every_text_is_no_padding(tmp_path):
+    letters = [chr(65 + n) for n in range(V - 1)]
+    pair = (lambda text: [0, *(letters.index(c) + 1 for c in text)], lambda ids: [letters[i - 1] for i in ids if i])
+    assert "the tokenizer starts a text with it" in refusal(skipping(lambda ids: ids != 0), tmp_path, tokenizer=pair)
+
+
 def test_an_id_that_only_the_loss_ignores_is_an_id_like_any_other(tmp_path):
     def forward(self, ids):
         logits = Plain.forward(self, ids)
@@ -187,6 +194,14 @@ def test_an_auxiliary_head_is_left_out(tmp_path, order):
     assert "aux.weight" in str(assert_exports(model, tmp_path, lambda ids: model(ids)["logits"]))
 
 
+def test_a_layer_whose_result_is_thrown_away(tmp_path):
+    def add(self, x, branch, n):
+        self.layers[0].up(self.layers[0].ln2(x))
+        return x + branch
+
+    assert_exports(variant(add=add)(), tmp_path)
+
+
 def test_of_two_nameless_heads_the_author_chooses(tmp_path):
     model = variant(forward=lambda self, ids: (self.aux(x := self.hidden(ids)), self.head(x)))(aux=nn.Linear(D, V))
     assert "several tensors that could be its logits: pass logits=" in refusal(model, tmp_path)
@@ -205,6 +220,43 @@ def test_of_two_nameless_heads_the_author_chooses(tmp_path):
 )
 def test_a_row_must_not_depend_on_its_batch(tmp_path, methods):
     assert "depend on its batch" in refusal(variant(**methods)(block_size=WINDOW), tmp_path)
+
+
+REQUIRED = {
+    "a start": (lambda s, ids, offset: s.pos(offset + torch.arange(ids.size(1))), 0),
+    "positions": (lambda s, ids, input_pos: s.pos.weight[input_pos], torch.arange(WINDOW)),
+}
+
+
+@pytest.mark.parametrize("case", REQUIRED)
+def test_a_required_position(tmp_path, case):
+    places, value = REQUIRED[case]
+
+    @functools.wraps(places)
+    def forward(self, ids, **given):
+        self.embed = lambda ids: self.tok(ids) + places(self, ids, **given)
+        return Plain.forward(self, ids)
+
+    model, name = variant(forward=forward)(), places.__code__.co_varnames[2]
+    assert_exports(model, tmp_path, lambda ids: model(ids, **{name: value}))
+
+
+def test_a_required_argument_that_changes_the_logits_is_never_made_up(tmp_path):
+    model = variant(forward=lambda self, ids, kinds: self.head(self.hidden(ids) + self.pos(kinds)))()
+    assert "an argument that only you can know: pass logits=" in refusal(model, tmp_path)
+
+
+def test_a_required_mask_for_padding(tmp_path):
+    def forward(self, ids, attention_mask):
+        self.attend = lambda q, k, v, ids, n: masked(q, k, v, attention_mask[:, None].bool())
+        return Plain.forward(self, ids)
+
+    assert_exports(variant(forward=forward)(), tmp_path, Plain())
+
+
+def test_an_error_in_forward_says_on_what(tmp_path):
+    model = variant(forward=lambda self, ids: Plain.forward(self, ids) if ids.max() < 40 else 1 / 0)()
+    assert re.search(r"fails on ids of the shape .*, up to 49, with ZeroDivisionError", refusal(model, tmp_path))
 
 
 def test_a_call_that_takes_one_row_only_says_so(tmp_path):
@@ -238,6 +290,8 @@ def test_inference_mode(tmp_path, made_under_it):
 SCALES = {
     "a number": lambda self, x, branch, n: x + 0.3 * branch,
     "by depth": lambda self, x, branch, n: branch / (n + 1) ** 0.5 + x,
+    "subtracted": lambda self, x, branch, n: x - branch,
+    "addcmul": lambda self, x, branch, n: torch.addcmul(x, self.gains, branch),
     "alpha": lambda self, x, branch, n: torch.add(x, branch, alpha=0.5),
     "in place, after dropout": lambda self, x, branch, n: x.add_(F.dropout(branch, 0.1, self.training).mul_(2)),
     "a learned number": lambda self, x, branch, n: x + self.gate * branch,
@@ -284,6 +338,22 @@ def test_what_eval_merges_is_exported_and_stays_unmerged(tmp_path, is_training):
     assert (model.training, model.layers[1].up.merged) == (is_training, not is_training)
     assert model.layers[1].up.weight.equal(before.layers[1].up.weight)
     assert largest_difference(TinyLM.from_pretrained(tmp_path), before.eval()) < 1e-4
+
+
+@pytest.mark.parametrize("in_an_optimizer", [False, True])
+def test_an_average_that_eval_swaps_in(tmp_path, in_an_optimizer):
+    def swapping(self):
+        for parameter, state in getattr(self.averages, "state", self.averages).items():
+            parameter.data, state["average"] = state["average"], parameter.data
+        return Plain.eval(self)
+
+    model, expected = variant(eval=swapping)(averages={}).train(), Plain()
+    model.averages = torch.optim.SGD(model.parameters()) if in_an_optimizer else {}
+    getattr(model.averages, "state", model.averages)[model.head.weight] = {"average": model.head.weight.data * 2}
+    export(model, tmp_path)
+    assert model.head.weight.equal(expected.head.weight)
+    expected.head.weight.data *= 2
+    assert largest_difference(TinyLM.from_pretrained(tmp_path), expected) < 1e-4
 
 
 @dataclasses.dataclass(slots=True)
@@ -364,6 +434,27 @@ def test_half_precision_excuses_nothing_else(tmp_path, change, obstacle):
     model = Rotary("speeds").bfloat16()
     change(model)
     assert obstacle in refusal(model, tmp_path)
+
+
+def test_a_global_cache_is_left_in_the_models_dtype(tmp_path):
+    exact = Rotary()
+    turns = functools.cache(lambda T, dtype: [part.to(dtype) for part in exact.turns(T)])
+    model = type("Cached", (Rotary,), {"turns": lambda self, T: turns(T, self.ln.weight.dtype)})().bfloat16()
+    assert "in bfloat16 it is within" in str(export(model, tmp_path))
+    assert model(torch.ones(1, WINDOW, dtype=torch.int64)).dtype == torch.bfloat16
+
+
+def test_rotary_positions_that_are_rounded_past_recognition(tmp_path):
+    model = Rotary("later", block_size=10 * WINDOW).bfloat16()
+    model.layers[0].qkv.weight.data *= 4
+    model.head.weight.data *= 4
+    model(torch.tensor([[1, 2]]))
+    assert "export it before it is cast" in refusal(model, tmp_path)
+
+
+def test_float64_with_its_own_least_number_for_a_mask(tmp_path):
+    model = variant(embed=lambda self, ids: Plain.embed(self, ids).clamp(min=torch.finfo(self.ln.weight.dtype).min))()
+    assert_exports(model.double(), tmp_path, Plain())
 
 
 def asserting(self, ids):

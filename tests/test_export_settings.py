@@ -14,6 +14,8 @@ from helpers import assert_same_logits
 from reference import Twin, scramble
 from torch import nn
 
+from modeling_tinyllm import TinyLM
+
 Named = collections.namedtuple("Named", "width activation")
 
 
@@ -80,3 +82,21 @@ def test_an_epsilon_as_a_numpy_scalar(export, kind):
 
 def test_norm_first_as_a_numpy_scalar(export):
     assert export({"model": Twin().state_dict(), "n_head": 4, "norm_first": numpy.False_}).config.norm_first is False
+
+
+@pytest.mark.parametrize("held", [{"probe_activation": "relu"}, {"classifier": {"activation": "relu", "n_head": 2}}])
+def test_a_near_miss_is_asked_about_and_the_caller_decides(export, held):
+    twin = scramble(Twin())
+    checkpoint = {"model": twin.state_dict(), "hparams": {"n_head": 4, **held}}
+    assert "_activation 'relu' may be another part's" in export.refusal(checkpoint)
+    assert_same_logits(export(checkpoint, "--activation", "gelu"), twin)
+    with pytest.raises(ValueError, match="only .*_activation 'relu': pass activation"):
+        TinyLM.from_checkpoint(export.checkpoint)
+    assert_same_logits(TinyLM.from_checkpoint(export.checkpoint, activation="gelu"), twin)
+
+
+@pytest.mark.parametrize("held", [{"probe_activation": "relu", "activation": "gelu"}, {"log_activation": True}])
+def test_a_near_miss_that_leaves_no_doubt(export, held):
+    twin = scramble(Twin())
+    assert_same_logits(export({"model": twin.state_dict(), "hparams": {"n_head": 4, **held}}), twin)
+    assert_same_logits(TinyLM.from_checkpoint(export.checkpoint), twin)

@@ -1,6 +1,5 @@
 """Tokenizers as people have them, and the layouts of the two courses."""
 
-import io
 import json
 import os
 import pickle
@@ -9,7 +8,7 @@ import sys
 import pytest
 import tokenizers
 import torch
-from helpers import TEXT, assert_same_logits, download, scripted, tiny, train_bpe
+from helpers import TEXT, assert_same_logits, download, scripted, tiny, train_bpe, train_sentencepiece
 from reference import Book, Video, scramble
 
 from export import export as export_function
@@ -128,13 +127,8 @@ def test_tiktoken(convert, gpt2, kind):
 
 @pytest.mark.parametrize("settings", [{"model_type": "unigram"}, {"model_type": "bpe", "byte_fallback": True}])
 def test_sentencepiece(export, tmp_path, settings):
-    sentencepiece, proto = pytest.importorskip("sentencepiece"), io.BytesIO()
-    sizes = {"vocab_size": 360, "hard_vocab_limit": False, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXT.split("\n")), model_writer=proto, **sizes, **settings
-    )
-    (tmp_path / "spm.model").write_bytes(proto.getvalue())
-    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    theirs = train_sentencepiece(**settings)
+    (tmp_path / "spm.model").write_bytes(theirs.serialized_model_proto())
     tokenizer = export(tiny(vocab_size=len(theirs)).state_dict(), "--tokenizer", tmp_path / "spm.model").tokenizer
     assert tokenizer.encode(TEXT) == theirs.encode(TEXT) and tokenizer.eos_token_id == theirs.eos_id()
     prompt, new = theirs.encode("the"), theirs.encode("little fox said")

@@ -41,6 +41,11 @@ class Generates(Tutorial):
             self.train()
 
 
+class Streams(Tutorial):
+    def sample(self, tokens, *, count):
+        yield self(torch.tensor([tokens[-WINDOW:]]))
+
+
 class RemembersItsLastLength(Plain):
     def embed(self, ids):
         self.seq_len = ids.size(1)
@@ -49,7 +54,7 @@ class RemembersItsLastLength(Plain):
 
 def frozen_sinusoids():
     model = Plain()
-    model.pos = nn.Embedding.from_pretrained(sinusoids(1000))
+    model.pos = nn.Embedding.from_pretrained(sinusoids(1000) * 0.1)
     return model
 
 
@@ -65,7 +70,9 @@ STATED = {
     "sequence_len in a config": lambda: Rotary(block_size=None, config=Settings()),
     "a dict in a namespace": lambda: Plain(512, args=types.SimpleNamespace(model={"CTX_LEN": WINDOW})),
     "in a part": lambda: with_part(Plain(512), context_length=WINDOW),
-    "window": lambda: Plain(512, window=WINDOW),
+    "a tensor in a config with a short name": lambda: Plain(512, c={"block_size": torch.tensor(WINDOW)}),
+    "beside vague names": lambda: Plain(512, block_size=WINDOW, window_size=8, config={"max_length": 20}),
+    "a generator over a list crops": Streams,
     "the smallest of several": lambda: Plain(512, max_seq_len=64, max_len=100, cfg={"n_ctx": WINDOW}),
     "forward crops": lambda: variant(forward=lambda self, ids: Plain.forward(self, ids[:, -WINDOW:]))(512),
     "generate crops": Generates,
@@ -91,6 +98,7 @@ BOUNDS = {
     "the tutorial's length under a window's name": lambda: Tutorial(max_seq_len=5000),
     "a part's max_seq_len": lambda: with_part(Tutorial(512), max_seq_len=512),
     "max_len under a learned table": lambda: Plain(512, max_len=64),
+    "a vague name": lambda: Plain(512, window=64),
     "rotary tables": lambda: Rotary(block_size=None),
     "sinusoids as a parameter": frozen_sinusoids,
     "a mask as long as the sinusoids": masked_to_match,
@@ -108,6 +116,11 @@ def test_opt_needs_no_hint(tmp_path):
     model = transformers_model("OPT", ffn_dim=48, word_embed_proj_dim=D)
     assert export(model, tmp_path).config.block_size == 24
     assert largest_difference(TinyLM.from_pretrained(tmp_path), model) < 1e-4
+
+
+def test_a_block_size_for_a_model_that_takes_only_full_windows(tmp_path):
+    with pytest.raises(ValueError, match=f"takes only windows of {WINDOW} tokens: leave block_size= out"):
+        export(STATED["the whole table is added"](), tmp_path, block_size=16)
 
 
 @pytest.mark.parametrize("case", ["an offset", "forward crops"])

@@ -3,10 +3,12 @@
 import fnmatch
 import shutil
 import sys
+import unittest.mock
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_logits, download, tiny
+import torch
+from helpers import assert_same_logits, download, tiny, train_sentencepiece
 
 from modeling_tinyllm import TinyLM, main
 
@@ -64,3 +66,35 @@ def test_export_takes_an_id(export):
     download("distilbert/distilgpt2", "config.json")
     assert export.main("distilbert/distilgpt2") == 0
     assert TinyLM.from_pretrained(export.out).complete("The United States of", 1, temperature=0) == " America"
+
+
+def test_export_fetches_pickled_weights_and_a_sentencepiece_model(export, folder, requests, tmp_path):
+    theirs = train_sentencepiece()
+    for path in folder.iterdir():
+        path.unlink()
+    torch.save((model := tiny(vocab_size=len(theirs))).state_dict(), folder / "pytorch_model.bin")
+    (folder / "tokenizer.model").write_bytes(theirs.serialized_model_proto())
+    assert export(model.state_dict(), "--tokenizer", "owner/name").tokenizer.encode("the fox") == theirs.encode(
+        "the fox"
+    )
+    assert export.main("owner/name", "--force") == 0
+    assert_same_logits(loaded := TinyLM.from_pretrained(export.out), model)
+    assert loaded.tokenizer.encode("the fox") == theirs.encode("the fox")
+
+
+def test_pickled_weights_are_not_fetched_beside_safetensors(export, folder, requests, tmp_path):
+    (folder / "pytorch_model.bin").write_bytes(b"large")
+    assert export.main("owner/name") == 0 and not (tmp_path / "cache/pytorch_model.bin").exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [("GatedRepoError", "is gated.*hf auth login"), ("RepositoryNotFoundError", "no such model, or it is private")],
+)
+def test_a_gated_or_missing_repository_is_explained(monkeypatch, error, advice):
+    def refuse(*args, **options):
+        raise getattr(hub.errors, error)("401 Client Error.\n\nMore", response=unittest.mock.MagicMock())
+
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
+    with pytest.raises(FileNotFoundError, match=advice):
+        TinyLM.from_pretrained("owner/name")

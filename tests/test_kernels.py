@@ -55,8 +55,7 @@ def test_a_wrong_kernel_is_not_used(wide, tmp_path):
     code = """
 import sys, torch
 from modeling_tinyllm import TinyLM
-for name in ("_weight_int8pack_mm", "_int_mm"):
-    setattr(torch, name, lambda *args, right=getattr(torch, name): right(*args) * 2)
+torch._weight_int8pack_mm = lambda *args, right=torch._weight_int8pack_mm: right(*args) * 2
 print(TinyLM.from_pretrained(sys.argv[1], quantize="int8").complete("Once upon a time", 9, seed=1).encode())
 """
     assert python("-c", code, tmp_path).stdout == f"{wide.complete('Once upon a time', 9, seed=1).encode()}\n"
@@ -84,6 +83,14 @@ def test_int8_stays_near_float32_without_warnings(wide, quantized):
         warnings.simplefilter("error")
         assert (short_scores(quantized) - short_scores(wide)).abs().max() < 0.3
         assert quantized.score(TEXT).loss == pytest.approx(wide.score(TEXT).loss, abs=0.01)
+
+
+def test_a_few_huge_inputs_cost_a_score_nothing(wide, quantized):
+    with torch.no_grad():  # the same function, with one input of a matrix 300 times the rest, as trained models have
+        quantized.blocks.layers[0].norm2.weight[5] *= 300
+        quantized.blocks.layers[0].norm2.bias[5] *= 300
+        quantized.blocks.layers[0].linear1.weight[:, 5] /= 300
+    assert quantized.score(TEXT).logprobs == pytest.approx(wide.score(TEXT).logprobs, abs=0.01)
 
 
 @needs_x86

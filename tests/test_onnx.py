@@ -1,10 +1,13 @@
 """The ONNX Runtime add-on, and export --onnx."""
 
 import copy
+import importlib
 import json
 import pickle
 import random
+import types
 
+import numpy as np
 import pytest
 import torch
 from helpers import ARCHITECTURES, IDS, ROOT, TEXT, WIDE, any_switches, peak_growth, python, seeded, tiny
@@ -114,6 +117,49 @@ def test_a_model_that_has_run_can_be_copied(clone):
     model = scramble(TinyLM(300, 32, 4, 2, 64, 16))
     tokens = model.generate(IDS, 9, temperature=0)
     assert clone(model).generate(IDS, 9, temperature=0).equal(tokens)
+
+
+def test_in_a_data_loaders_worker():
+    code = """
+import signal, torch
+from onnx_tinyllm import TinyLM
+torch.set_num_threads(2)
+model = TinyLM.from_pretrained(".")
+def write(prompts):
+    signal.alarm(60)
+    return model.complete(prompts, 5, temperature=0)
+expected = write(["Once"])
+loader = torch.utils.data.DataLoader(["Once"], collate_fn=write, num_workers=1, multiprocessing_context="fork")
+print(list(loader) == [expected], write(["Once"]) == expected)
+"""
+    assert python("-c", code).stdout == "True True\n"
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_where_numpys_integers_have_32_bits(export, tmp_path, tokenizer, monkeypatch, quantize):
+    def narrowing(function):
+        def run(*args, **options):
+            result = function(*args, **options)
+            is_default = not isinstance(args[0], np.ndarray | np.generic) and np.int64 not in args[1:2]
+            return result.astype(np.int32) if is_default and result.dtype == np.int64 else result
+
+        return run
+
+    names = vars(np) | {name: narrowing(getattr(np, name)) for name in ("asarray", "arange")}
+    for module in (onnx_tinyllm, importlib.import_module("export.onnx_graph")):
+        monkeypatch.setattr(module, "np", types.SimpleNamespace(**names))
+    fast, plain = twins(tmp_path / "model", tokenizer, quantize, **ARCHITECTURES["llama"])
+    rows = IDS.expand(3, -1)
+    assert fast.generate(rows, 2, temperature=0).equal(plain.generate(rows, 2, temperature=0))
+    export(tmp_path / "model", "--onnx")
+
+
+@pytest.mark.parametrize("name", ["blocks.layers.0.linear1.weight", "blocks.layers.0.norm2.bias", "pos.weight"])
+def test_int8_does_not_write_on_with_nan_weights(tmp_path, tokenizer, name):
+    fast, _ = twins(tmp_path, tokenizer, "int8")
+    fast.get_parameter(name).data.view(-1)[3] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        fast.complete("the owl", 5)
 
 
 def test_memory(tmp_path):

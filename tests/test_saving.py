@@ -6,7 +6,9 @@ import linecache
 import os
 import shutil
 import stat
-from pathlib import Path
+import subprocess
+import threading
+import time
 
 import pytest
 import safetensors.torch
@@ -14,6 +16,7 @@ import torch
 from helpers import ROOT, SHAPE, assert_same_logits, contents, edit_json, python, tiny
 from reference import scramble
 from torch import nn
+from torch.nn.utils import prune
 
 from modeling_tinyllm import TinyLM, Tokenizer
 
@@ -43,33 +46,111 @@ def test_a_full_disk_leaves_the_old_model(model, folder, monkeypatch):
     assert contents(folder) == before and set(os.listdir(folder)) == FOUR
 
 
-def test_a_kill_at_any_rename_never_leaves_a_mix_that_loads(folder, tmp_path, monkeypatch):
-    new, replace, moments = tiny(1, n_head=2), Path.replace, []
+def another_model():
+    new = tiny(1, n_head=2)
     new.tokenizer = Tokenizer.from_text("abc")
+    return new
 
-    def photograph(source, target):
-        moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
-        return replace(source, target)
 
-    before = contents(folder)
-    monkeypatch.setattr(Path, "replace", photograph)
-    new.save_pretrained(folder)
+def which_model(folder):
+    """The folder must be wholly the old or the new."""
+    loaded = TinyLM.from_pretrained(folder)
+    is_new = loaded.config.n_head == 2
+    assert_same_logits(loaded, another_model() if is_new else tiny())
+    assert (loaded.tokenizer.vocab_size, loaded.tokenizer.chat_template) == ((3, None) if is_new else (300, "old"))
+    return "new" if is_new else "old"
+
+
+@pytest.fixture
+def old_folder(folder):
+    """With a file that has to go when the tokenizer changes."""
+    (folder / "chat_template.jinja").write_text("old")
+    return folder
+
+
+def test_a_kill_at_any_step_leaves_the_old_model_or_the_new(old_folder, tmp_path, monkeypatch, export):
+    moments, is_busy = [], []
+
+    def photographing(step):
+        def run(*args, **options):
+            if not is_busy:
+                is_busy.append(True)
+                moments.append(shutil.copytree(old_folder, tmp_path / str(len(moments))))
+                is_busy.clear()
+            return step(*args, **options)
+
+        return run
+
+    for name in ("replace", "unlink", "rmdir", "mkdir", "fsync"):
+        monkeypatch.setattr(os, name, photographing(getattr(os, name)))
+    another_model().save_pretrained(old_folder)
     monkeypatch.undo()
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # a load waits for a save that seems to be running
-    assert_same_logits(TinyLM.from_pretrained(moments[0]), tiny())
-    assert_same_logits(TinyLM.from_pretrained(moments[-1]), new)
-    assert len(moments) == 9
-    new.save_pretrained(moments[-1])
-    assert set(os.listdir(moments[-1])) >= FOUR and not (moments[-1] / ".tinyllm-replacing").exists()
-    for moment in moments[1:-1]:
-        with pytest.raises(FileNotFoundError, match="was killed: its config.json and other old files are in"):
-            TinyLM.from_pretrained(moment)
+    found = [which_model(moment) for moment in moments]
+    assert found == sorted(found, reverse=True) and min(found.count("old"), found.count("new")) > 5
+    for moment, expected in zip(moments, found, strict=True):
+        assert export(moment, "--force").config.n_head == TinyLM.from_pretrained(moment).config.n_head
         with pytest.raises(ValueError, match="may be another model's"):
             tiny(2).save_pretrained(moment)
-        assert contents(moment) == before  # the next save puts the old model back, even one that is then refused
-        new.save_pretrained(moment)
-        assert_same_logits(TinyLM.from_pretrained(moment), new)
-    assert_same_logits(TinyLM.from_pretrained(folder), new)
+        assert which_model(moment) == expected and (moment / "config.json").exists()  # even a refused save tidies up
+        another_model().save_pretrained(moment)
+        assert which_model(moment) == "new"
+        assert {name for name in os.listdir(moment) if "partial" not in name} == FOUR
+
+
+def test_other_programs_never_read_a_mix(old_folder, monkeypatch):
+    before, seen, replace = contents(old_folder), [], os.replace
+    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), seen.append(contents(old_folder)))[0])
+    another_model().save_pretrained(old_folder)
+    whole = [{k: v for k, v in files.items() if k[0] != "."} for files in seen if "config.json" in files]
+    assert all(files in (before, contents(old_folder)) for files in whole) and len(whole) < len(seen)
+
+
+def test_new_weights_alone_are_one_rename(model, folder, monkeypatch):
+    targets, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda source, target: targets.append(target) or replace(source, target))
+    model.tok.weight.data += 1
+    model.save_pretrained(folder)
+    assert targets == [folder / "model.safetensors"]
+
+
+def test_where_modes_cannot_be_set_nor_full_folders_renamed(old_folder, monkeypatch):
+    def refuse(*args, **options):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    for name in ("chmod", "fchmod"):
+        monkeypatch.setattr(os, name, refuse)
+    for name in ("replace", "rename"):
+        move = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda a, b, move=move: refuse() if os.path.isdir(a) else move(a, b))
+    another_model().save_pretrained(old_folder)
+    assert which_model(old_folder) == "new" and set(os.listdir(old_folder)) == FOUR
+
+
+def test_a_slow_save_keeps_its_lock(model, old_folder, monkeypatch):
+    is_slow, may_go, replace, sleep = threading.Event(), threading.Event(), os.replace, time.sleep
+    waits = []
+
+    def slowly(source, target):
+        if threading.current_thread() is first:
+            is_slow.set()
+            may_go.wait(60)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", slowly)
+    monkeypatch.setattr(time, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    first = threading.Thread(target=another_model().save_pretrained, args=[old_folder])
+    second = threading.Thread(target=model.save_pretrained, args=[old_folder])
+    first.start()
+    is_slow.wait(60)
+    second.start()
+    while second.is_alive() and sum(waits) < 30:  # as many seconds as it believes to have waited
+        sleep(0.01)
+    is_still_waiting = second.is_alive()
+    may_go.set()
+    first.join()
+    second.join()
+    assert is_still_waiting
+    assert_same_logits(TinyLM.from_pretrained(old_folder), model)
 
 
 def test_new_weights_never_join_an_old_tokenizer(folder):
@@ -88,20 +169,38 @@ def test_a_changed_model_is_saved_as_it_is_or_refused(model, folder):
         model.save_pretrained(folder)
 
 
-@pytest.mark.parametrize("failing", range(8))
-def test_an_error_at_any_rename_leaves_the_old_model(folder, monkeypatch, failing):
-    new, replace, calls, before = tiny(1, n_head=2), Path.replace, iter(range(99)), contents(folder)
-    new.tokenizer = Tokenizer.from_text("abc")
+@pytest.mark.parametrize("failing", range(9))
+@pytest.mark.parametrize("error", [PermissionError, KeyboardInterrupt])
+def test_an_error_at_any_rename_leaves_one_model_in_place(old_folder, monkeypatch, failing, error):
+    replace, calls, before = os.replace, iter(range(99)), contents(old_folder)
 
     def fail_once(source, target):
         if next(calls) == failing:
-            raise PermissionError("in use by another process")
+            raise error
         return replace(source, target)
 
-    monkeypatch.setattr(Path, "replace", fail_once)
-    with pytest.raises(PermissionError):
-        new.save_pretrained(folder)
-    assert contents(folder) == before and set(os.listdir(folder)) == FOUR
+    monkeypatch.setattr(os, "replace", fail_once)
+    try:
+        another_model().save_pretrained(old_folder)
+        assert which_model(old_folder) == "new"
+    except PermissionError:
+        assert contents(old_folder) == before
+    except KeyboardInterrupt:
+        assert (which_model(old_folder) == "old") == (contents(old_folder) == before)
+    assert not list(old_folder.glob(".tinyllm-*"))
+
+
+@pytest.mark.parametrize("is_in_use_from_the_start", [True, False])
+def test_a_file_that_cannot_be_replaced(old_folder, monkeypatch, is_in_use_from_the_start):
+    def in_use(source, target, replace=os.replace):
+        if target == old_folder / "tokenizer.json" and (is_in_use_from_the_start or source != target):
+            raise PermissionError("in use by another process")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", in_use)
+    with pytest.raises(OSError, match="^in use" if is_in_use_from_the_start else "the new model is saved and loads"):
+        another_model().save_pretrained(old_folder)
+    assert which_model(old_folder) == ("old" if is_in_use_from_the_start else "new")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
@@ -119,21 +218,35 @@ def test_saving_beside_the_tokenizer_from_training(model, tmp_path):
     assert set(os.listdir(tmp_path)) == FOUR
 
 
-@pytest.mark.parametrize("interrupted", range(6))
-def test_ctrl_c_just_after_any_rename_leaves_the_old_model(tmp_path, tokenizer, monkeypatch, interrupted):
-    tiny().save_pretrained(tmp_path)
-    new, replace, calls, before = tiny(1), Path.replace, iter(range(99)), contents(tmp_path)
-    new.tokenizer = tokenizer
+def test_an_edited_model_file_is_never_replaced(model, folder):
+    path = folder / "modeling_tinyllm.py"
+    path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")  # which is no edit
+    model.save_pretrained(folder)
+    path.write_bytes(path.read_bytes() + b"MINE = 1\n")
+    before = contents(folder)
+    with pytest.raises(ValueError, match="modeling_tinyllm.py is edited"):
+        another_model().save_pretrained(folder)
+    assert contents(folder) == before
 
-    def interrupt_once(source, target):
-        replace(source, target)
-        if next(calls) == interrupted:
-            raise KeyboardInterrupt
 
-    monkeypatch.setattr(Path, "replace", interrupt_once)
-    with pytest.raises(KeyboardInterrupt):
-        new.save_pretrained(tmp_path)
-    assert contents(tmp_path) == before
+@pytest.mark.parametrize("commit", ["2285062", "bb68ec6"])
+def test_an_earlier_releases_model_file_is_replaced(model, folder, commit):
+    shown = subprocess.run(["git", "show", f"{commit}:modeling_tinyllm.py"], capture_output=True, cwd=ROOT)
+    if shown.returncode:
+        pytest.skip("needs the repository's history")
+    (folder / "modeling_tinyllm.py").write_bytes(shown.stdout)
+    model.save_pretrained(folder)
+    assert (folder / "modeling_tinyllm.py").read_text("utf-8") == (ROOT / "modeling_tinyllm.py").read_text("utf-8")
+
+
+@pytest.mark.parametrize("part", ["linear1.weight", "self_attn.in_proj_weight", "self_attn.out_proj.weight"])
+def test_a_pruned_model_is_saved_as_it_computes(model, tmp_path, part):
+    owner, _, name = part.rpartition(".")
+    prune.l1_unstructured(model.blocks.layers[1].get_submodule(owner), name, 0.5)
+    model.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "run.pt")
+    assert_same_logits(TinyLM.from_pretrained(tmp_path), model, 1e-5)
+    assert_same_logits(TinyLM.from_checkpoint(tmp_path / "run.pt"), model, 1e-5)
 
 
 def test_code_that_a_person_appended_to_the_file_is_saved(folder):

@@ -153,6 +153,15 @@ def test_an_adapter_is_never_left_with_another_releases_model_file(export, model
     torch.testing.assert_close(from_transformers(export.out)(IDS).logits, tiny(1)(IDS), atol=1e-4, rtol=0)
 
 
+def test_saving_to_a_new_folder_leaves_no_trace_of_the_adapter(export, folder, tmp_path):
+    model = export(folder, "--transformers")
+    model.save_pretrained(tmp_path / "new")
+    model.save_pretrained(export.out)
+    assert b"transformers_tinyllm" not in (tmp_path / "new/tokenizer_config.json").read_bytes()
+    assert auto_tokenizer(tmp_path / "new")("the owl").input_ids == model.tokenizer.encode("the owl")
+    assert type(auto_tokenizer(export.out)).__name__ == "TinyLMTokenizer"
+
+
 def test_attentions_and_hidden_states_are_torchs_own(export, model):
     export(model.state_dict(), "--transformers")
     output = from_transformers(export.out)(IDS, output_attentions=True, output_hidden_states=True)

@@ -5,6 +5,5 @@ import types
 import torch
 
 torch.ops.mkldnn = torch.ops.onednn = types.SimpleNamespace()
-for name in ("_int_mm", "_weight_int8pack_mm"):
-    if hasattr(torch, name):
-        delattr(torch, name)
+if hasattr(torch, "_weight_int8pack_mm"):
+    del torch._weight_int8pack_mm

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .precision import InFloat32
-from .refusal import NoLogits
-from .trace import Done, Probe, Trace, address
+from .refusal import ForwardFails, NoLogits
+from .trace import Done, Flow, Probe, Trace, address
 
 Call = Callable[[Tensor], Any]  # from ids (B, T)
 CPU = torch.device("cpu")
@@ -62,47 +62,60 @@ class Author:
     how: str  # the call, in words
     default_device: torch.device = CPU  # torch's, in the author's script
     has_our_mask: bool = False
+    has_position_0: bool = False  # which it may take for a start, or for every token's position
+    rival: Call | None = None  # the same call with other values for the arguments that should make no difference
     unused: frozenset[str] = frozenset()  # the parameters that the logits do not depend on
+    idle: frozenset[int] = frozenset()  # and the products with the others whose results do not reach them
     in_float32: bool = True
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[tuple[Plainly, InFloat32]]:
+    def running(self, ids: Tensor) -> Iterator[tuple[Plainly, InFloat32]]:
         widening = InFloat32(next(self.model.parameters()))
         precision = widening if self.in_float32 else contextlib.nullcontext()
-        with self.default_device, precision, Plainly() as mode:
-            yield mode, widening
+        try:
+            with self.default_device, precision, Plainly() as mode:
+                yield mode, widening
+        except Exception as error:  # the author's code may fail in any way
+            given = f"ids of the shape {tuple(ids.shape)}, up to {int(ids.max())},"
+            raise ForwardFails(f"{self.how} fails on {given} with {error!r}") from error
 
     def on_device(self, ids: Tensor) -> Tensor:
         return torch.atleast_2d(ids).to(next(self.model.parameters()).device, copy=True)
 
     def new_trace(self, ids: Tensor, probe: Probe) -> Trace:
-        return Trace([p for name, p in self.model.named_parameters() if name not in self.unused], ids, probe)
+        used = [parameter for name, parameter in self.model.named_parameters() if name not in self.unused]
+        return Trace(used, self.idle, ids, probe)
 
     def trace(self, ids: Tensor, probe: Probe | None = None) -> Trace:
         ids = self.on_device(ids)
         trace = self.new_trace(ids, probe or Probe())
-        with self.running() as (mode, widening), contextlib.suppress(Done), trace:
+        with self.running(ids) as (mode, widening), contextlib.suppress(Done), trace:
             self.call(ids)
         trace.reads_ids |= mode.reads_integers
         trace.dtypes = widening.met
         return trace
 
     def without_side_branches(self, ids: Tensor) -> "Author":
-        """Its traces leave out layers that lead only to other results, such as an auxiliary head."""
+        """Its traces leave out layers that do not lead to the logits, such as an auxiliary head."""
+        _, flow = self.trace_logits(ids)
+        unused = [name for name, p in self.model.named_parameters() if address(p) not in flow.sources]
+        author = replace(self, unused=frozenset(unused))
+        trace, flow = author.trace_logits(ids)
+        return replace(author, idle=frozenset(range(len(trace.linears))) - flow.layers)
+
+    def trace_logits(self, ids: Tensor) -> tuple[Trace, Flow]:
         ids = self.on_device(ids)
         trace = self.new_trace(ids, Probe())
-        with self.running() as (mode, _), trace:
+        with self.running(ids) as (mode, _), trace:
             output = self.call(ids)
         if trace.table is None:
-            return self
-        sources = trace.flow(self.find_logits(output, mode, ids, trace.table.shape)[0]).sources
-        unused = [name for name, p in self.model.named_parameters() if address(p) not in sources]
-        return replace(self, unused=frozenset(unused))
+            raise NoLogits(f"what {self.how} returns does not come from the table of tokens")
+        return trace, trace.flow(self.find_logits(output, mode, ids, trace.table.shape)[0])
 
     def logits(self, ids: Tensor, table: torch.Size) -> Logits:
         """`table` is the shape of the table of tokens. The logits may leave out its padding."""
         ids = self.on_device(ids)
-        with self.running() as (mode, _):
+        with self.running(ids) as (mode, _):
             output = self.call(ids)
         values, positions = self.find_logits(output, mode, ids, table)
         return Logits(values.detach().flatten(0, -2).to("cpu", torch.float32), positions)
@@ -123,7 +136,8 @@ class Author:
                 raise NoLogits(f"{self.how} gives several tensors that could be its logits")
             if found:
                 return found[0]
-        raise NoLogits(f"{self.how} returns no logits for its {rows} tokens")
+        shapes = [tuple(tensor.shape) for tensor in returned[:4]]
+        raise NoLogits(f"{self.how} returns no logits for its {rows} tokens, only the shapes {shapes}")
 
 
 def read_as_logits(tensor: Tensor, ids: Tensor, rows: int) -> Iterator[tuple[Tensor, slice]]:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,16 +75,18 @@ def duplicate(value: Any, copies: dict[int, Any]) -> Any:
         return tuple.__new__(type(value), [duplicate(item, copies) for item in value])
     if not is_plain_data(value):
         return value
-    try:
-        twin = copies[id(value)] = copy.copy(value)
-    except Exception:  # an object may refuse in any way
-        return value
+    twin = copies[id(value)] = shallow_copy(value)
     if twin is value:
         return value
-    if isinstance(twin, dict | list | deque):
-        base: Any = next(kind for kind in (dict, list, deque) if isinstance(twin, kind))
-        for key, item in list(dict.items(twin) if isinstance(twin, dict) else enumerate(twin)):
+    if isinstance(twin, dict):
+        items = [(duplicate(key, copies) if isinstance(key, Tensor) else key, item) for key, item in dict.items(twin)]
+        base: Any = OrderedDict if isinstance(twin, OrderedDict) else dict  # a subclass may be frozen
+        base.clear(twin)
+        for key, item in items:
             base.__setitem__(twin, key, duplicate(item, copies))
+    elif isinstance(twin, list | deque):
+        for n in range(len(twin)):
+            twin[n] = duplicate(twin[n], copies)
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     for name in [*getattr(twin, "__dict__", ()), *slots]:
         with contextlib.suppress(AttributeError):  # a slot may be empty
@@ -93,8 +95,17 @@ def duplicate(value: Any, copies: dict[int, Any]) -> Any:
     return twin
 
 
+def shallow_copy(value: Any) -> Any:
+    try:
+        twin = copy.copy(value)
+    except Exception:  # an object may refuse in any way
+        return value
+    getattr(twin, "__dict__", {}).update(getattr(value, "__dict__", {}))  # what it leaves out of a pickle
+    return twin
+
+
 def is_plain_data(value: Any) -> bool:
-    if isinstance(value, dict | list | set | deque):
+    if isinstance(value, dict | list | set | deque | torch.optim.Optimizer):  # eval() may swap weights with one
         return True
     if isinstance(value, nn.Module | type) or hasattr(type(value), "__del__"):
         return False

@@ -1,7 +1,10 @@
 """The ways in which a forward may want to be called."""
 
+import functools
 import inspect
+import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +25,12 @@ MASKS: dict[str, Call] = {
     "a causal mask of four dimensions": lambda ids: past(ids)[None, None],
     "ones": torch.ones_like,
 }
+POSITIONS: dict[str, Call] = {
+    "0": lambda ids: 0,
+    "0, 1, 2 and so on": lambda ids: torch.arange(ids.size(1), device=ids.device),
+    "0, 1, 2 and so on in each row": lambda ids: torch.arange(ids.size(1), device=ids.device).expand_as(ids),
+}
+WAYS = MASKS | POSITIONS | {"zeros": torch.zeros_like}
 
 
 def usual_calls(model: nn.Module, default_device: torch.device) -> Iterator[Author]:
@@ -30,27 +39,36 @@ def usual_calls(model: nn.Module, default_device: torch.device) -> Iterator[Auth
     others = [p for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds][1:]
     masks = [p for p in others if "mask" in p.name and (p.default is p.empty or may_be_causal(model, p.name))][:1]
     others = [p for p in others if p not in masks]
+    required = [p.name for p in others if p.default is p.empty]
     targets = [p.name for p in others if p.name.startswith(("target", "label", "y", "tgt"))][:1]
-    with_targets: dict[str, tuple[str, Call]] = dict.fromkeys(targets, ("ones", torch.ones_like))
-    required: dict[str, tuple[str, Call]] = {}
-    for name in (p.name for p in others if p.default is p.empty):
-        required[name] = with_targets.get(name, ("0", lambda ids: 0) if "pos" in name else ("ids", torch.clone))
+    places = [name for name in required if re.search("pos|offset|start", name)]
+    plain = {name: "ones" for name in required if name not in places}
 
-    fillings = [required] if with_targets.keys() <= required.keys() else [required, required | with_targets]
+    fillings = [plain] if set(targets) <= set(required) else [plain, plain | dict.fromkeys(targets, "ones")]
+    if places:
+        fillings = [filling | dict.fromkeys(places, way) for way in POSITIONS for filling in fillings]
     for mask in masks:
-        with_masks = [filling | {mask.name: made} for made in MASKS.items() for filling in fillings]
+        with_masks = [filling | {mask.name: way} for way in MASKS for filling in fillings]
         fillings = with_masks if mask.default is mask.empty else fillings + with_masks
-    for is_time_first in (False, True):
-        for filling in fillings:
+    for is_time_first, filling in itertools.product((False, True), fillings):
+        arguments = "".join(f", {name}: {way}" for name, way in filling.items())
+        yield Author(
+            model,
+            functools.partial(call, model, filling, is_time_first),
+            f"forward({'ids.T' if is_time_first else 'ids'}{arguments})",
+            default_device,
+            has_our_mask=any(mask.name in filling for mask in masks),
+            has_position_0="0" in filling.values(),
+            rival=functools.partial(call, model, filling | dict.fromkeys(plain, "zeros"), is_time_first)
+            if plain
+            else None,
+        )
 
-            def call(ids: Tensor, filling: Any = filling, is_time_first: bool = is_time_first) -> Any:
-                given = ids.T.contiguous() if is_time_first else ids
-                made = {name: make(ids if "mask" in name else given) for name, (_, make) in filling.items()}
-                return model(given, **made)
 
-            arguments = "".join(f", {name}: {words}" for name, (words, _) in filling.items())
-            how = f"forward({'ids.T' if is_time_first else 'ids'}{arguments})"
-            yield Author(model, call, how, default_device, any(mask.name in filling for mask in masks))
+def call(model: nn.Module, filling: dict[str, str], is_time_first: bool, ids: Tensor) -> Any:
+    given = ids.T.contiguous() if is_time_first else ids
+    others = {name: WAYS[way](ids if "mask" in name or way in POSITIONS else given) for name, way in filling.items()}
+    return model(given, **others)
 
 
 def may_be_causal(model: nn.Module, mask: str) -> bool:

@@ -67,7 +67,7 @@ class Pair:
         sample = Sample(ids, positions, columns, theirs, tolerance + 4 * explained)  # other inputs may move further
         return Comparison(sample, errors, tolerance, float(errors.max()) + explained)
 
-    def run(self, ids: Tensor, unseen: Tensor | None = None) -> Tensor:
+    def run(self, ids: Tensor, unseen: Tensor | None = None, keep: slice = slice(None)) -> Tensor:
         """Our logits for one row, with their rotary positions, and with no attention paid to the `unseen` places."""
         config = self.model.config
         T = len(ids)
@@ -80,7 +80,7 @@ class Pair:
             x = weights.tok[ids] if weights.pos is None else weights.tok[ids] + weights.pos[:T]
             for block in weights.blocks:
                 x = block.run(x, lambda qkv: mix_heads(qkv, config.n_head, turns, mask))
-            return weights.head(weights.norm(x))
+            return weights.head(weights.norm(x[keep]))
 
     def require_agreement(self, ids: Tensor) -> Comparison:
         comparison = self.compare(ids)

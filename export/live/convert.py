@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from modeling_tinyllm import TinyLM
 
-from ..ends import declared_by_module
+from ..ends import decide_ends, declared_by_module
+from ..generation import carry, held_by_module
 from ..options import Options
 from ..prove import Conversion, Evidence
 from ..report import Facts
@@ -20,14 +21,14 @@ from .attention import Mix, check_causal
 from .borrow import borrowed, release_copies, unwrap
 from .compare import Pair
 from .identify import embed, identify
-from .precision import HALVES
+from .precision import HALVES, narrowing_afterwards
 from .proof import check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
 from .recipe import Recipe, make_model
-from .refusal import NoLogits, Refusal, ShortReach, WrongCall
+from .refusal import ForwardFails, NoLogits, Refusal, ShortReach, WrongCall
 from .rotary import first_departure, measure_turns
 from .stages import branch_scale, find_stages
 from .subject import Subject, scramble, study, working_calls
-from .window import Length, find_window, generation_crop, longest_taken
+from .window import Length, find_window, generating_methods, generation_crops, longest_taken
 
 
 def convert_live(model: nn.Module, options: Options, default_device: torch.device) -> Conversion:
@@ -44,16 +45,19 @@ def convert_live(model: nn.Module, options: Options, default_device: torch.devic
         if getattr(options, name) not in (None, getattr(converted.config, name)):
             raise ValueError(f"{name} is {getattr(converted.config, name)!r} in this model: leave {name}= out")
     tokenizer, conversion.facts["tokenizer"] = live_tokenizer(options, converted.vocab_size, network)
-    attach_tokenizer(converted, tokenizer, options, declared_by_module(network))
+    attach_tokenizer(converted, tokenizer, options)
+    decide_ends(converted, options, declared_by_module(network))
     if tokenizer and conversion.evidence:
         check_padding_is_no_text(conversion.evidence.padding, tokenizer)
-    return conversion
+    return replace(conversion, generation=carry(held_by_module(network), converted, options))
 
 
 def advise(refusal: Refusal, model: nn.Module, options: Options, default_device: torch.device) -> str:
     """A shorter window is advised only once it has been seen to work."""
     if isinstance(refusal, NoLogits):
-        return ": have it return them alone" if options.logits else ": pass logits=lambda ids: ... that returns them"
+        return (
+            ": have it return them alone" if options.logits else ": pass logits=lambda ids: ... to say how to get them"
+        )
     while isinstance(refusal, ShortReach) and refusal.reach >= 3:
         reach = refusal.reach
         try:
@@ -69,16 +73,17 @@ def advise(refusal: Refusal, model: nn.Module, options: Options, default_device:
 
 
 def convert_weights(model: nn.Module, options: Options, default_device: torch.device) -> Conversion:
-    crops = []
-    if not options.block_size and hasattr(unwrap(model), "generate"):
+    with narrowing_afterwards():
+        crops = []
+        if not options.block_size and generating_methods(unwrap(model)):
+            with borrowed(model):
+                crops = generation_crops(unwrap(model), default_device)
         with borrowed(model):
-            crops = generation_crop(unwrap(model), default_device)
-    with borrowed(model):
-        subject, recipe, window, turns = find_recipe(model, options, default_device, crops)
-    with borrowed(model):
-        pair = convert(subject, recipe, turns)
-        facts = describe_conversion(subject, recipe, window)
-        evidence = gather_evidence(subject, pair)
+            subject, recipe, window, turns = find_recipe(model, options, default_device, crops)
+        with borrowed(model):
+            pair = convert(subject, recipe, turns)
+            facts = describe_conversion(subject, recipe, window)
+            evidence = gather_evidence(subject, pair)
     release_copies(pair.model, model)
     if subject.dtypes:
         with borrowed(model, in_float32=False):
@@ -90,23 +95,37 @@ def find_recipe(
     model: nn.Module, options: Options, default_device: torch.device, crops: list[Length]
 ) -> tuple[Subject, Recipe, Length, Tensor | None]:
     """The first call under which the model is causal decides. A mask of ours never replaces one of the model's."""
-    refusals: list[Refusal] = []
+    refusals: list[ValueError] = []
     halves = [half for half in HALVES if all(p.to(half).float().equal(p) for p in model.parameters())]
     for author, length, plainer in working_calls(model, options, default_device):
         try:
             subject = study(author, length, plainer, halves)
             scramble(subject)
             recipe = identify(subject.author, subject.ids(length), subject.roundings, subject.generator)
+            if author.has_position_0 and not recipe.attention.rope_theta and not has_positions(subject):
+                raise NoLogits(f"under {author.how} every token has the same position")
             break
-        except WrongCall as refusal:
+        except (Refusal, ForwardFails) as refusal:
+            if not (isinstance(refusal, WrongCall) or author.has_our_mask):
+                raise
             refusals.append(refusal)
     else:
-        raise min(refusals, key=lambda refusal: isinstance(refusal, NoLogits))
+        raise min(refusals, key=how_little_it_says)
     window = choose_window(model, subject, recipe, options, crops)
     recipe = replace(recipe, block_size=window.value)
     turns = check_full_window(subject, recipe)
     check_shapes(subject, convert(subject, recipe, turns), min(window.value, max(128, length)))
     return subject, recipe, window, turns
+
+
+def how_little_it_says(refusal: ValueError) -> int:
+    if isinstance(refusal, NoLogits):
+        return 2
+    return 3 if isinstance(refusal, ForwardFails) else int(isinstance(refusal, WrongCall))
+
+
+def has_positions(subject: Subject) -> bool:
+    return bool(embed(subject.author, subject.ids(subject.length), 0).diff(dim=0).any())
 
 
 def mixes(subject: Subject, length: int) -> list[Mix]:
@@ -123,6 +142,8 @@ def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: O
         return False
 
     if subject.takes_one_length:
+        if options.block_size not in (None, subject.length):
+            raise ValueError(f"forward takes only windows of {subject.length} tokens: leave block_size= out")
         return Length(subject.length, "the only length that forward takes")
     if not options.block_size:
         return find_window(model, subject.author, subject.trace(), crops, is_local)

@@ -1,6 +1,8 @@
 """Compute in float32 whatever a model's own precision is, while its code goes on seeing the dtypes that it expects."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,22 +10,38 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 HALVES = (torch.float16, torch.bfloat16)  # the finer first
 CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32, "double": torch.float64}
 AUTOCAST = ("linear", "matmul", "__matmul__", "bmm", "einsum", "scaled_dot_product_attention")
 ANY_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LARGEST = torch.finfo(torch.float32).max
+SEEMS: Any = WeakIdKeyDictionary()  # for a float32 tensor, the dtype that the model takes it to have
 
 
 def widen(tensor: Any) -> None:
     """Make it float32 in place, and remember what it was."""
     if tensor.is_floating_point() and tensor.dtype != torch.float32:
-        tensor.seems = tensor.dtype
+        SEEMS[tensor] = tensor.dtype
         tensor.data = tensor.data.float()
 
 
 def seeming_dtype(tensor: Tensor) -> torch.dtype:
-    return getattr(tensor, "seems", None) or tensor.dtype
+    return SEEMS.get(tensor, tensor.dtype)
+
+
+@contextlib.contextmanager
+def narrowing_afterwards() -> Iterator[None]:
+    """What the model has put in a global cache meanwhile gets the dtype that it expects to find there."""
+    try:
+        yield
+    finally:
+        for tensor, dtype in list(SEEMS.items()):
+            if not isinstance(tensor, torch.nn.Parameter):  # those are copies, and about to go
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.to(dtype)
+        SEEMS.clear()
 
 
 class InFloat32(torch.overrides.TorchFunctionMode):
@@ -61,13 +79,15 @@ class InFloat32(torch.overrides.TorchFunctionMode):
             result = result.view_as(result)  # a cast gives another tensor
         for output in tree_leaves(result) if dtype in self.replaced else ():
             if isinstance(output, Tensor) and output.dtype == torch.float32:
-                output.seems = dtype  # type: ignore[attr-defined]
+                SEEMS[output] = dtype
                 self.met.add(dtype)
         return result
 
     def replace(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.dtype in self.replaced:  # one that no module holds
             return value.float()
+        if type(value) is float and LARGEST < abs(value) < torch.inf:  # such as float64's least, for a mask
+            return max(-LARGEST, min(value, LARGEST))
         return torch.float32 if isinstance(value, torch.dtype) and value in self.replaced else value
 
 

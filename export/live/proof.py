@@ -8,23 +8,21 @@ import torch
 from modeling_tinyllm import Tokenizer
 
 from ..prove import Evidence, is_within_rounding, rounding_tolerance
+from ..tokenizers.check import NEVER_IN_A_VOCABULARY, attempt
 from .compare import Comparison, Pair
 from .every_id import Sweep
-from .refusal import Refusal
+from .refusal import ForwardFails, Refusal
 from .subject import Subject
 
 BATCH = 3
+OWN_TEXT = 512  # tokens, which are repeated to fill a window
+MOST_NATS = 0.02
 ROW = 128  # tokens, at most, in a batch and in the sweep over the ids
 
 
 def check_shapes(subject: Subject, pair: Pair, longest: int) -> list[Comparison]:
     lengths = [longest] * 3 if subject.takes_one_length else [n for n in (2, 3, 9, 20, 47) if n < longest] + [longest]
-    comparisons = []
-    for length in lengths:
-        try:
-            comparisons.append(pair.require_agreement(subject.ids(length)))
-        except (AssertionError, IndexError, RuntimeError) as error:
-            raise ValueError(f"forward fails on {length} tokens with {error!r}") from error
+    comparisons = [pair.require_agreement(subject.ids(length)) for length in lengths]
     for author in subject.plainer:
         comparisons.append(replace(pair, author=author).require_agreement(subject.ids(row_length(subject, longest))))
     if (batch := batch_size(subject, pair)) > 1:
@@ -41,7 +39,7 @@ def batch_size(subject: Subject, pair: Pair) -> int:
     try:
         pair.author.trace(ids)
         pair.author.logits(ids, pair.table)
-    except Exception:  # the author's code may take one row only, and say so in any way
+    except ValueError:  # it takes one row only
         return 1
     return BATCH
 
@@ -57,9 +55,29 @@ def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     scope = f"on every id, on inputs of {lengths} tokens, " + ("and on a batch" if batch > 1 else "one at a time")
     notes = []
     if pair.rounded_turns is not None:
+        comparisons.append(on_its_own_text(subject, pair, sweep.padding))
         error = max(float(comparison.errors.max()) for comparison in comparisons)
         notes.append(f"your rotary positions are rounded, and the folder's exact; with yours it is within {error:.2g}")
     return Evidence([comparison.sample for comparison in (*comparisons, worst)], scope, notes, sorted(sweep.padding))
+
+
+def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> Comparison:
+    """Rounded rotary positions matter far more on text than on random ids. They must cost the predictions little."""
+    model = pair.model
+    first = subject.ids(1, 1)
+    text = model.generate(first, min(model.block_size, OWN_TEXT) - 1, 1.0, generator=subject.generator)[0]
+    text = text.masked_fill(torch.isin(text, torch.tensor(padding, dtype=torch.int64)), int(first))
+    text = text.repeat(model.block_size // len(text) + 1)[: model.block_size]
+    comparison = pair.require_agreement(text)
+    last = slice(-OWN_TEXT, None)
+    theirs = pair.run(text, keep=last).log_softmax(1)
+    ours = replace(pair, rounded_turns=None).run(text, keep=last).log_softmax(1)
+    if (nats := float((theirs.exp() * (theirs - ours)).sum(1).mean())) > MOST_NATS:
+        raise Refusal(
+            f"half precision has rounded its rotary positions so far that exact ones predict otherwise, by {nats:.2g} "
+            "nats a token. If it was trained with them in float32, export it before it is cast"
+        )
+    return comparison
 
 
 def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evidence:
@@ -71,9 +89,9 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
     device = next(as_it_is.model.parameters()).device
     try:
         theirs, positions = as_it_is.logits(ids, pair.table)
-    except Exception:  # the author's code may fail in any way
+    except ForwardFails:
         theirs = None
-        with contextlib.suppress(Exception), torch.autocast(device.type, dtype):
+        with contextlib.suppress(ForwardFails), torch.autocast(device.type, dtype):
             theirs, positions = as_it_is.logits(ids, pair.table)
     if theirs is None:
         return replace(evidence, notes=[*evidence.notes, f"your forward ran in float32; in {name} it fails here"])
@@ -90,6 +108,12 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
 
 
 def check_padding_is_no_text(padding: list[int], tokenizer: Tokenizer) -> None:
+    unbidden = attempt(tokenizer.encode_prompt, NEVER_IN_A_VOCABULARY) or tokenizer.encode_prompt("")
+    for token in set(padding) & set(unbidden):
+        raise ValueError(
+            f"forward skips the id {token} as padding, but the tokenizer starts a text with it, or gives it to what it "
+            "does not know, and the folder would read it: pass a tokenizer that does neither"
+        )
     for token in set(padding) & set(tokenizer.vocab.values()) - tokenizer.special_ids:
         text = tokenizer.decode([token])
         if text.isspace() or (text.isprintable() and text != "\ufffd"):

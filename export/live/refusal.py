@@ -1,6 +1,10 @@
 """Why a live model cannot be exported."""
 
 
+class ForwardFails(ValueError):
+    """The author's code has raised an error."""
+
+
 class Refusal(ValueError):
     """The model computes something that TinyLM does not."""
 
@@ -10,7 +14,7 @@ class WrongCall(Refusal):
 
 
 class NoLogits(WrongCall):
-    """What it returns does not show its logits."""
+    """What it takes or returns does not show its logits."""
 
 
 class ShortReach(Refusal):

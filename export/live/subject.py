@@ -1,7 +1,8 @@
 """A way of calling the model that runs, and what one pass of it shows."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from .borrow import held_tensors, unwrap
 from .calls import usual_calls
 from .every_id import ordinary_ids
 from .precision import HALVES
-from .refusal import Refusal
+from .refusal import ForwardFails, NoLogits, Refusal
 from .stages import find_stages
 from .trace import Trace, address
 from .window import named_lengths
@@ -48,18 +49,18 @@ def working_calls(
     if options.logits:
         authors = [Author(network, options.logits, "your logits=", default_device)]
     sizes = {size for _, tensor in held_tensors(network) for size in tensor.shape if 2 < size <= 2048}
-    lengths = [options.block_size] if options.block_size else [n.value for n in named_lengths(model)] + sorted(sizes)
+    lengths = [options.block_size or SHORT, *(length.value for length in named_lengths(model)), *sorted(sizes)]
     errors = []
     for length in dict.fromkeys([min(SHORT, options.block_size or SHORT), *lengths]):
         is_whole = {}
         for n, author in enumerate(authors):
             try:
                 linears = author.trace(torch.ones(length, dtype=torch.int64)).linears
-                if linears and len(linears[0].input) != length:
-                    raise ValueError(f"{len(linears[0].input)} tokens reach the first block")
-                is_whole[n] = not linears or len(linears[-1].input) >= length
-            except Exception as error:  # the author's code may fail in any way
+            except ForwardFails as error:
                 errors.append(error)
+                continue
+            if not linears or len(linears[0].input) == length:
+                is_whole[n] = not linears or len(linears[-1].input) >= length
         for n in is_whole:
             if not is_whole[n] and is_whole.get(n + 1) and authors[n + 1].how.startswith(authors[n].how[:-1] + ", "):
                 yield authors[n + 1], length, [authors[n]]
@@ -67,9 +68,9 @@ def working_calls(
         if is_whole:
             return
     advice = "" if options.logits else ": pass logits=lambda ids: ... to say how the model is called"
-    raise ValueError(f"{authors[0].how} fails on ids of the shape (1, {SHORT}) with {errors[0]!r}{advice}") from errors[
-        0
-    ]
+    if not errors:
+        raise Refusal("it gives its first block more tokens or fewer than it is given")
+    raise ValueError(f"{errors[0]}{advice}") from errors[0].__cause__
 
 
 def study(author: Author, length: int, plainer: list[Author], halves: list[torch.dtype]) -> Subject:
@@ -83,6 +84,12 @@ def study(author: Author, length: int, plainer: list[Author], halves: list[torch
     first, second = (author.logits(ids, trace.table.shape).values for _ in range(2))
     if not torch.allclose(first, second, rtol=1e-5, atol=1e-5, equal_nan=True):
         raise Refusal("forward gives other logits each time: it keeps a state, changes its weights or draws noise")
+    if author.rival:
+        rival = replace(author, call=author.rival)
+        with contextlib.suppress(ForwardFails):
+            rival.trace(ids)
+            if not torch.allclose(first, rival.logits(ids, trace.table.shape).values, 1e-5, 1e-5, equal_nan=True):
+                raise NoLogits(f"the logits of {author.how} depend on an argument that only you can know")
     halves = [half for half in HALVES if half in trace.dtypes or half in halves]
     generator = torch.Generator().manual_seed(0)
     return Subject(author, plainer, length, length > SHORT, ordinary, trace.dtypes, [torch.float32, *halves], generator)

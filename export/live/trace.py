@@ -58,7 +58,7 @@ class Flow:
 
     sources: frozenset[int] = frozenset()  # the addresses of the constants that it was made from
     varies: bool = False
-    depth: int = 0  # how many linear layers there were up to the last that it depends on
+    layers: frozenset[int] = frozenset()  # the numbers of the linear layers that it has come through
     kind: Kind | None = None
     linear: Linear | None = None  # whose output it is
     scales: tuple[Any, ...] = ()  # the constants that it has just been multiplied by
@@ -78,8 +78,11 @@ class Probe:
 
 
 class Trace(TorchDispatchMode):
-    def __init__(self, parameters: Iterable[Tensor], ids: Tensor, probe: Probe) -> None:
+    def __init__(self, parameters: Iterable[Tensor], idle: frozenset[int], ids: Tensor, probe: Probe) -> None:
+        """`idle` numbers the products that are to count as no linear layer."""
         super().__init__()
+        self.idle = idle
+        self.products = 0
         self.probe = probe
         self.parameters = set(map(address, parameters))
         self.flows = weakref.WeakKeyDictionary({ids.untyped_storage(): Flow(varies=True, kind=Kind.IDS)})
@@ -105,6 +108,9 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
+        if func is torch.ops.aten.addcmul.default:
+            with self:
+                return args[0] + args[1] * args[2] * kwargs.get("value", 1)
         if name not in ("linear", *FUSED_NORMS):  # under inference_mode, composite operations arrive whole
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -131,8 +137,8 @@ class Trace(TorchDispatchMode):
             result = result.copy_((forced.T if is_on_the_left else forced).reshape(result.shape))
 
         sources = frozenset().union(*(own.sources for own in flows))
-        depth = flow.linear.number + 1 if flow.linear else max((own.depth for own in flows), default=0)
-        flow = replace(flow, sources=sources, varies=bool(varying), depth=depth)
+        layers = frozenset([flow.linear.number] if flow.linear else ()).union(*(own.layers for own in flows))
+        flow = replace(flow, sources=sources, varies=bool(varying), layers=layers)
         for output in tree_leaves(result):
             if isinstance(output, Tensor):
                 is_no_id = flow.kind is Kind.IDS and (output.is_floating_point() or output.dtype == torch.bool)
@@ -175,8 +181,8 @@ class Trace(TorchDispatchMode):
             self.epsilons += [args[-1] or torch.finfo(torch.float32).eps]
             if self.is_learned(args[2]):
                 self.affines.append(Affine(self.learn(args[2], True), self.learn(args[3]) if len(args) == 5 else None))
-        elif name == "add" and len(varying) == 2:
-            self.record_branch(x, varying[1], kwargs.get("alpha", 1))
+        elif name in ("add", "sub") and len(varying) == 2:
+            self.record_branch(x, varying[1], kwargs.get("alpha", 1) * (1 if name == "add" else -1))
         elif name == "add":
             return self.record_sum(x, args[1] if args[0] is x else args[0])
         elif name == "mul" and len(varying) == 1:
@@ -198,6 +204,9 @@ class Trace(TorchDispatchMode):
         if self.is_learned(left):
             left, right = right.mT, left.mT
         if not self.is_learned(right) or (right.dim() == 3 and len(right) > 1 and right.stride(0)):
+            return Flow()
+        self.products += 1
+        if self.products - 1 in self.idle:
             return Flow()
         weight = self.learn(right[0].T if right.dim() == 3 else right.T)
         bias = self.learn(bias.flatten()) if bias is not None and self.is_learned(bias) else None
@@ -233,9 +242,10 @@ class Trace(TorchDispatchMode):
 
     def record_branch(self, first: Tensor, second: Tensor, alpha: float) -> None:
         """Of two tensors that are added, a branch is the one that has come through the latest linear layer."""
-        stream, branch = sorted((first, second), key=lambda tensor: self.flow(tensor).depth)
-        if not self.flow(stream).depth < self.flow(branch).depth == len(self.linears):
+        branches = [tensor for tensor in (first, second) if len(self.linears) - 1 in self.flow(tensor).layers]
+        if len(branches) != 1:
             return
+        (branch,) = branches
         scales = self.flow(branch).scales
         total: Any = 1.0
         for scale in scales:

@@ -4,7 +4,8 @@ import bisect
 import contextlib
 import inspect
 import io
-import numbers
+import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from torch import Tensor, nn
 
 from .author import Author
 from .borrow import held_tensors
-from .trace import Probe, Trace, address
+from .refusal import ForwardFails
+from .trace import Done, Probe, Trace, address
 
 WINDOW_NAMES = re.compile(
-    r"(max_?|train_)?(block_?size|(context|ctx|seq|sequence)_?(len|length|size|window)|context|ctx)"
-    r"|n_?(ctx|positions)|max_(seq|positions|position_embeddings)|bptt|window(_size)?|max_?len(gth)?"
+    r"(max_?|train_)?(block|context|ctx|seq|sequence)_?(len|length|size|window|window_size)"
+    r"|n_?(ctx|context|positions)|max_(context|ctx|seq|pos|positions?|position_embeddings)|bptt"
 )
+VAGUE_NAMES = re.compile(r"max_?(len|length|tokens)|(window|input)_(len|length)|window(_size)?|context|ctx|num_steps|t")
 SETTINGS = re.compile(r"(?!.*(generation|quant|_parameters))\w*(conf|cfg|arg|param|hp|opt|setting|model)\w*", re.I)
 TUTORIALS_TABLE = 5000  # copied along with torch's PositionalEncoding, and never a length that was trained
 LONGEST = 8192  # the proof runs a full window
@@ -33,34 +36,37 @@ class Length(NamedTuple):
 
 
 def named_lengths(model: nn.Module) -> list[Length]:
-    """What the model, its parts and their configs state."""
-    found = {}
+    """What the model, its parts and their configs state. A vague name only bounds, and gives way to a plain one."""
+    plain: list[Length] = []
+    vague: list[Length] = []
     total = sum(p.numel() for p in model.parameters())
     for prefix, module in model.named_modules():
         is_a_part = 2 * sum(p.numel() for p in module.parameters()) <= total
-        for name, value in stated_numbers(module, depth=2):
-            last = name.rpartition(".")[2].lower()
-            is_own = "." not in name
-            only_bounds = last.replace("_", "").startswith("max" if is_a_part and is_own else "maxlen")
-            found[prefix, name] = Length(value, "its " + f"{prefix}.{name}".lstrip("."), only_bounds, is_own)
-    return list(found.values())
+        for path, value in stated_numbers(module, depth=2):
+            name = path[-1].lower().lstrip("_")
+            is_vague = not WINDOW_NAMES.fullmatch(name) or (is_a_part and len(path) == 1 and name.startswith("max"))
+            source = "its " + ".".join([prefix, *path]).lstrip(".")
+            (vague if is_vague else plain).append(Length(value, source, is_vague, may_grow=len(path) == 1))
+    return plain or vague
 
 
-def stated_numbers(holder: Any, depth: int) -> Iterator[tuple[str, int]]:
+def stated_numbers(holder: Any, depth: int) -> Iterator[tuple[list[str], int]]:
+    held = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
     for name in list(holder) if isinstance(holder, Mapping) else dir(holder):
         if not isinstance(name, str) or name.startswith("__"):
             continue
-        is_a_window = WINDOW_NAMES.fullmatch(name.lower().lstrip("_"))
-        if not is_a_window and not (depth and SETTINGS.fullmatch(name)):
+        is_a_length = any(names.fullmatch(name.lower().lstrip("_")) for names in (WINDOW_NAMES, VAGUE_NAMES))
+        is_a_config = SETTINGS.fullmatch(name) or (len(name) < 3 and name in held)
+        if not is_a_length and not (depth and is_a_config):
             continue
         try:
             value = holder[name] if isinstance(holder, Mapping) else getattr(holder, name)
-        except Exception:  # a property may fail in any way
+            if is_a_length and operator.index(value) > 2:
+                yield [name], operator.index(value)
+        except Exception:  # it is no integer, or a property that fails
             continue
-        if is_a_window and isinstance(value, numbers.Integral) and int(value) > 2:
-            yield name, int(value)
-        elif not isinstance(value, nn.Module | Tensor | str) and not inspect.isroutine(value) and depth:
-            yield from ((f"{name}.{inner}", number) for inner, number in stated_numbers(value, depth - 1))
+        if not (is_a_length or isinstance(value, nn.Module | Tensor | str) or inspect.isroutine(value)):
+            yield from (([name, *path], number) for path, number in stated_numbers(value, depth - 1))
 
 
 def table_lengths(model: nn.Module, trace: Trace, T: int) -> list[Length]:
@@ -72,21 +78,23 @@ def table_lengths(model: nn.Module, trace: Trace, T: int) -> list[Length]:
         if address(tensor) in trace.used - trace.learned and table.dim() > 1 and len(table) >= T:
             is_learned = isinstance(tensor, nn.Parameter) and not is_sinusoids(table)
             length = Length(len(table), f"the length of {name}", not is_learned, may_grow=not is_learned)
-            is_a_mask = not is_learned and not table.is_complex() and len(table[:2].unique()) <= 2
+            is_a_mask = not is_learned and not table.is_complex() and len(table[:2].cpu().unique()) <= 2
             (masks if is_a_mask else tables).append(length)
     bounds = {length.value for length in (*tables, *named_lengths(model)) if length.only_bounds}
     return tables + [mask._replace(only_bounds=mask.value in bounds) for mask in masks]
 
 
 def is_sinusoids(table: Tensor) -> bool:
-    return table[0].round(decimals=4).abs().unique().tolist() == [0, 1]
+    """At position 0 each sine is 0 and each cosine 1, at whatever scale."""
+    values = table[0].cpu().round(decimals=4).unique().tolist()
+    return len(values) == 2 and 0 in values
 
 
 def tokens_read(author: Author, length: int, until: Callable[[Trace], bool]) -> int:
     """How many of so many tokens reach the first block: 0 if forward fails."""
     try:
         linears = author.trace(torch.ones(length, dtype=torch.int64), Probe(until=until)).linears
-    except Exception:  # the author's code may fail in any way
+    except ForwardFails:
         return 0
     return len(linears[0].input) if linears else 0
 
@@ -106,17 +114,41 @@ def cropped_length(author: Author, length: int) -> list[Length]:
     return [Length(read, f"the length that {author.how} crops to")] if 2 < read < length - 1 else []
 
 
-def generation_crop(network: nn.Module, default_device: torch.device) -> list[Length]:
-    """What the model's own `generate` crops a long prompt to. It is stopped at the first layer."""
-    generate = getattr(network, "generate", None)
-    if not inspect.ismethod(generate) or generate.__module__.startswith(("transformers.", "peft.")):
-        return []
-    parameters = list(inspect.signature(generate).parameters.values())[1:]
-    ones = [1 for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+class FirstLookup(torch.overrides.TorchFunctionMode):
+    length = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding:
+            self.length = args[0].numel()
+            raise Done
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return cropped_length(
-            Author(network, lambda ids: generate(ids, *ones), "generate", default_device), LONGEST + 2
-        )
+        yield
+
+
+def generating_methods(network: nn.Module) -> dict[str, Any]:
+    found = {name: getattr(type(network), name) for name in dir(type(network)) if re.match("generat|sample", name)}
+    found = {name: function for name, function in found.items() if inspect.isfunction(function)}
+    return {name: f for name, f in found.items() if not f.__module__.startswith(("transformers.", "peft."))}
+
+
+def generation_crops(network: nn.Module, default_device: torch.device) -> list[Length]:
+    """What the model's own `generate` and the like crop a long prompt to. They are stopped at the first layer."""
+    crops = []
+    ids = torch.ones(1, LONGEST + 2, dtype=torch.int64, device=next(network.parameters()).device)
+    for (name, method), prompt in itertools.product(generating_methods(network).items(), (ids, ids[0].tolist())):
+        others = [p for p in inspect.signature(method).parameters.values() if "*" not in str(p)][2:]
+        ones = {p.name: 1 for p in others if p.default is p.empty}
+        lookup = FirstLookup()
+        with silence(), default_device, contextlib.suppress(Exception, Done), lookup:
+            next(iter(method(network, prompt, **ones)))  # it may be a generator
+        if 2 < lookup.length <= LONGEST:
+            crops.append(Length(lookup.length, f"the length that {name} crops to"))
+    return crops
 
 
 def find_window(
@@ -130,7 +162,7 @@ def find_window(
     def holds(length: Length) -> bool:
         if length.value > LONGEST:
             return True
-        if length.source.endswith(("window", "window_size")) and is_local(length.value):
+        if length.only_bounds and "window" in length.source and is_local(length.value):
             return False
         is_a_table = length.source.startswith("the length")
         return not (length.may_grow and takes(author, length.value + 1) and (is_a_table or length not in measure()))

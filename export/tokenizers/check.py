@@ -16,7 +16,7 @@ VARIED_TEXT = [
     " one   three    four\n\n\nlines \n \n\t\tend.\n",
     "I'M SHOUTING, we'll see: x_1 = f(3.14) // 2 @home -- \"1234567890\" (it's 2nd)?!...",
     "고객: 안녕하세요, 배송은 언제 오나요? 你好 こんにちは",
-    "café naïve Zoë §5 — “quoted” ½ ﬁ 🦊",
+    "café naïve Zoë §5 — “quoted” ½ ﬁ 🦊 it’s ‘so’… 1–2",
     "Привет, мир! مرحبا بالعالم ١٢٣ नमस्ते दुनिया สวัสดี Γειά σου",
     "Tie\u0302\u0301ng Vie\u0323\u0302t cafe\u0301 \u1112\u1161\u11ab ｶﾞｷﾞ ﾊﾟﾝ Ａ１～ ª\u0301",
     "no\u00a0break\u3000wide\u200bzero 👩\u200d💻 ❤\ufe0f ™",
@@ -82,9 +82,12 @@ def own_texts(tokenizer: Tokenizer) -> Iterator[str]:
 def marked_texts(tokenizer: Tokenizer, encode: Encode) -> Iterator[str]:
     """Text around the tokens that look special, where the source reads them as such."""
     tokens = [token for token, i in tokenizer.vocab.items() if i in tokenizer.special_ids or token.startswith("<|")]
-    around = attempt(encode, "") or []
-    unknown = set(attempt(encode, NEVER_IN_A_VOCABULARY) or ()) - set(around)
     for token in sorted(tokens, key=tokenizer.vocab.__getitem__)[:40]:
-        i = tokenizer.vocab[token]
-        if i not in unknown and (attempt(encode, token * 2) or []).count(i) == around.count(i) + 2:
+        if reads_whole(encode, token, tokenizer.vocab[token]):
             yield from (f"{token}the{token}", f"a {token} the\n{token}\n {token}{token}a")
+
+
+def reads_whole(encode: Encode, token: str, i: int) -> bool:
+    """Whether the source finds this token in a text, and does not spell it out or take it for an unknown one."""
+    around, twice, unknown = (attempt(encode, text * 2) or [] for text in ("", token, NEVER_IN_A_VOCABULARY))
+    return twice.count(i) == around.count(i) + 2 and (i not in unknown or len(twice) == len(around) + 2)

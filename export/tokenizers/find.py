@@ -1,11 +1,10 @@
 """Find or rebuild the tokenizer that a checkpoint was trained with."""
 
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import TinyLM, Tokenizer, as_list, check_fit, end_setting, read_text
+from modeling_tinyllm import TinyLM, Tokenizer, check_fit, read_text
 
 from ..options import Options
 from ..read import Checkpoint
@@ -59,28 +58,15 @@ def choose(found: Found, options: Options, rows: int) -> tuple[Tokenizer | None,
     return tokenizer, f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, from {source}"
 
 
-def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, options: Options, ends: list[int]) -> None:
-    """The end token is the one named, else those recorded, else the tokenizer's."""
-    ends = as_list(end_setting(ends, model.vocab_size))
-    if (eos_token := options.eos_token) is not None:
-        if tokenizer is None or eos_token not in tokenizer.vocab:
-            raise ValueError(f"the end token {eos_token!r} is not a token of the tokenizer")
-        ends = [tokenizer.vocab[eos_token]]
-    if tokenizer:
-        if not ends and tokenizer.eos_token_id is not None:
-            ends = [tokenizer.eos_token_id]
-        ends = ends[:1] + [i for i in ends[1:] if i not in tokenizer.end_ids]  # so that format 1 will often do
+def attach_tokenizer(model: TinyLM, tokenizer: Tokenizer | None, options: Options) -> None:
+    config = model.config
     model.tokenizer = tokenizer
-    model.config = replace(model.config, eos_token_id=end_setting(ends, model.vocab_size))
+    model.config = config  # with the source's end tokens, and not yet the tokenizer's
     if options.chat_template is not None:
-        set_chat_template(model, read_text(options.chat_template))
-
-
-def set_chat_template(model: TinyLM, template: str) -> None:
-    if model.tokenizer is None:
-        raise ValueError("chat_template= needs a tokenizer: pass tokenizer= or chars=")
-    model.tokenizer.chat_template = template
-    model.chat([{"role": "user", "content": ""}], 0)  # so that a template that fails does so now
+        if tokenizer is None:
+            raise ValueError("chat_template= needs a tokenizer: pass tokenizer= or chars=")
+        tokenizer.chat_template = read_text(options.chat_template)
+        model.chat([{"role": "user", "content": ""}], 0)  # so that a template that fails does so now
 
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:

@@ -17,6 +17,10 @@ SPLITS = [GPT2, None, GPT4, r"\S+|\s+", r"\S+|\s", r" ?\S+|\s+", r"\s*\S+|\s+", 
 SPLITS += [r"\w+|\W", r"\w+|[^\w\s]|\s+", r"\w+|\W+"]
 WORD_SPLITS = [r"\S+", r"\w+|[^\w\s]", r"\w+", r"[^ ]+", r"[\w']+|[^\w\s]"]
 PYTHONS_CLASSES = {"w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
+LIKE_A_PATTERN = re.compile(r"\\[spwdSW]|\[.+\][+*]|\[\^")
+LOWERCASE: Spec = {"type": "Lowercase"}
+STRIP: Spec = {"type": "Strip", "strip_left": True, "strip_right": True}
+PUNCTUATION = string.punctuation + "\n\t\r…–—‘’“”"
 END = "▁"  # of a word, where a BPE marks that
 Vocab = dict[str, int]
 
@@ -46,13 +50,18 @@ def find_normalizers(pieces: Pieces) -> Iterator[Spec]:
     elif ignores("e\u0301", "é") and pieces.encode("é") != [pieces.unknown]:
         yield {"type": "NFC"}
     if ignores(a.upper(), a) and pieces.unknown not in (pieces.encode(a) or ()):
-        yield {"type": "Lowercase"}
+        yield LOWERCASE
+    for mark in PUNCTUATION if pieces.kind == "characters" else ():  # such as a curly quote made straight
+        ids = pieces.encode(mark) or []
+        text = "".join(pieces.texts.get(i, "") for i in ids).strip()
+        if text and mark not in text and pieces.unknown not in ids:
+            yield replacing(re.escape(mark), text)
     if pieces.kind == "words" or ignores(f"{a} {a}", a + a) or pieces.encode(f"{a} {a}") is None:
         return
     if ignores(f"{a}  {a}", f"{a} {a}"):
         yield replacing(r"\s+" if ignores(f"{a}\n{a}", f"{a} {a}") else " +", " ")
     if ignores(f" {a} ", a):
-        yield {"type": "Strip", "strip_left": True, "strip_right": True}
+        yield STRIP
     if starts_with_a_space(pieces):
         yield replacing(r"\A(?=[^ ])", " ") if ignores(f" {a}", a) else {"type": "Prepend", "prepend": " "}
 
@@ -63,15 +72,10 @@ def starts_with_a_space(pieces: Pieces) -> bool:
 
 def patterns(pieces: Pieces, usual: list[Any]) -> list[Any]:
     """The regular expressions within its reach and then the usual ones, each also as Python's `re` means it."""
-    held = [
-        getattr(value, "pattern", None) if type(value).__name__ == "Pattern" else value for value in pieces.source.held
-    ]
-    held = [
-        text
-        for text in held
-        if isinstance(text, str) and len(text) < 600 and re.search(r"\\[spwdSW]|\[.+\][+*]|\[\^", text)
-    ]
+    texts: list[Any] = [value.pattern if type(value).__name__ == "Pattern" else value for value in pieces.source.held]
+    held = [text for text in texts if isinstance(text, str) and len(text) < 600 and LIKE_A_PATTERN.search(text)]
     found = []
+    held = [text.replace(r"\b\w+\b", r"\w+") for text in held]
     for pattern in [GPT2 if is_gpt2s_pattern(text) else portable_pattern(text) for text in held[:12]] + usual:
         if pattern and "\\p" not in pattern:
             found.append(re.sub(r"\\(.)", lambda escape: PYTHONS_CLASSES.get(escape[1], escape[0]), pattern))
@@ -110,6 +114,8 @@ def pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
         splitter = sequence("pretokenizers", [splitters(pattern)[0], longest])
         model = {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": True}
         yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
+    for pattern in patterns(pieces, []) if ordinary and not is_bytes else ():  # words, and the spaces between them
+        yield {"model": word_level(pieces, vocab), "pre_tokenizer": splitting(pattern), "decoder": decoder}
 
 
 def word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
@@ -134,12 +140,36 @@ def words(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     closing_up = replacing(f" (?=[{re.escape(''.join(joined))}])", "") if joined else None
     decoder = sequence("decoders", [{"type": "WordPiece", "prefix": END * 9, "cleanup": False}, FUSE, closing_up])
     spaces = {"type": "WhitespaceSplit"}
-    model = {"type": "WordLevel", "vocab": vocab} | ({"unk_token": END * 9} if pieces.unknown is None else {})
+    model = word_level(pieces, vocab)
     for pattern in patterns(pieces, WORD_SPLITS):
         around = [splitting(pattern, behavior, invert=False) for behavior in ("Isolated", "Removed")]
         for splitter in (splitting(pattern), *(sequence("pretokenizers", [split, spaces]) for split in around)):
             yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
         yield {"model": model, "normalizer": replacing(pattern, ""), "pre_tokenizer": spaces, "decoder": decoder}
+    for removal in ("{}+", r"(?<!\S){0}+|{0}+(?!\S)"):  # everywhere, or only at a word's ends
+        normalizer = sequence("normalizers", punctuation_steps(pieces, removal))
+        yield {"model": model, "normalizer": normalizer, "pre_tokenizer": spaces, "decoder": decoder}
+
+
+def word_level(pieces: Pieces, vocab: Vocab) -> Spec:
+    """The format needs an unknown token. One that the vocabulary lacks makes an unknown word an error."""
+    model: Spec = {"type": "WordLevel", "vocab": vocab}
+    return model | {"unk_token": END * 9} if pieces.unknown is None else model
+
+
+def punctuation_steps(pieces: Pieces, removal: str) -> Iterator[Spec]:
+    """What happens to each mark beside a word: it parts words, becomes a word, or is removed."""
+    a = pieces.encode(pieces.sample) or []
+    removed = ""
+    for mark in PUNCTUATION:
+        ids = pieces.encode(pieces.sample + mark + pieces.sample) or []
+        if len(ids) > 1 and ids[:1] == ids[-1:] == a:
+            words = [mark if i == pieces.unknown else pieces.texts.get(i, mark) for i in ids[1:-1]]
+            yield replacing(re.escape(mark), f" {' '.join(words)} ")
+        elif pieces.encode(pieces.sample + mark) == a:
+            removed += mark
+    if removed:
+        yield replacing(removal.format(f"[{re.escape(removed)}]"), "")
 
 
 def merge_lists(pieces: Pieces, vocab: Vocab, symbols: Any) -> Iterator[list[list[str]]]:

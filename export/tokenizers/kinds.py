@@ -1,5 +1,7 @@
 """Tokenizers as people have them, each turned into a tokenizer.json and checked against its source."""
 
+import contextlib
+import copy
 import os
 import pickle
 import re
@@ -48,6 +50,8 @@ def given_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Token
         return from_tiktoken(given)
     if hasattr(given, "serialized_model_proto"):
         return from_sentencepiece(given.serialized_model_proto())
+    with contextlib.suppress(Exception):  # encoding may change it, as where it learns each new word
+        given = copy.deepcopy(given)
     encode, decode = (getattr(given, name, getattr(given, f"{name}r", None)) for name in ("encode", "decode"))
     if not callable(encode):
         raise ValueError(f"cannot convert a {type(given).__name__} into a tokenizer.json. tokenizer= takes {KINDS}")

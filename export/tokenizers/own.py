@@ -1,26 +1,29 @@
 """An author's own tokenizer, taken by what it does: each guess at it is checked, and the first that agrees is kept."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from modeling_tinyllm import Tokenizer
 
-from .check import Difference, attempt, checked
-from .guesses import guesses
+from .check import Difference, attempt, checked, reads_whole
+from .guesses import END, LOWERCASE, STRIP, guesses
 from .pieces import Pieces, held_marks, read_pieces
 from .source import Source, is_a_library
-from .spec import MARK, added_token, build, framing
+from .spec import MARK, Spec, added_token, build, framing, sequence
 
 ROLE_NAMES = {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"}
+ROLE_OF = {form.format(name[1:-1]): role for role, name in ROLE_NAMES.items() for form in ("<{}>", "[{}]", "<|{}|>")}
+WRAPPERS_STEPS: list[list[Spec]] = [[], [STRIP], [LOWERCASE], [LOWERCASE, STRIP]]
 
 
 def from_behaviour(source: Source, convert: Callable[[Any], Tokenizer]) -> Tokenizer:
     """`convert` takes a library's tokenizer or a table of characters, which the source may only wrap."""
     differences: list[Difference] = []
     failures: list[ValueError] = []
-    for guess in all_guesses(source, convert):
+    for guess in all_guesses(source, remembering(convert)):
         try:
             return checked(guess(), source.encode)
         except Difference as difference:
@@ -29,36 +32,58 @@ def from_behaviour(source: Source, convert: Callable[[Any], Tokenizer]) -> Token
             failures.append(error)
     missing = [error for error in failures if "pip install" in str(error)]
     nearest = sorted(differences, key=lambda difference: -difference.agreed)
-    raise [*missing, *nearest, *failures, ValueError("it needs both encode and decode")][0]
+    raise [*missing, *nearest, *failures, ValueError("it needs a decode that gives text for single ids")][0]
+
+
+def remembering(convert: Callable[[Any], Tokenizer]) -> Callable[[Any], Tokenizer]:
+    done: dict[int, Tokenizer] = {}
+    return lambda held: done.get(id(held)) or done.setdefault(id(held), convert(held))
 
 
 def all_guesses(source: Source, convert: Callable[[Any], Tokenizer]) -> Iterator[Callable[[], Tokenizer]]:
-    for value in source.held:
-        if is_a_library(value) or (isinstance(value, dict) and source.their_decode is None):
-            yield lambda value=value: as_wrapped(source, convert(value))  # type: ignore[misc]
-    if source.their_decode is None:
-        return
-    pieces = read_pieces(source)
-    check_size(pieces)
-    named = find_roles(pieces)
-    vocab = make_vocab(pieces, named)
-    token_of = {i: token for token, i in vocab.items()}
-    for spec in guesses(pieces, vocab):
-        own = spec["model"]["vocab"]
-        merged = {a + b for a, b in spec["model"].get("merges", ())}
-        marks = [token for token in own if token not in merged and is_a_mark(pieces, token, own[token], named)]
-        spec["added_tokens"] = [added_token(mark, own[mark]) for mark in marks]
-        spec["post_processor"] = framing(own, pieces.prefix, pieces.suffix)
-        yield lambda spec=spec: build(spec, {role: token_of[i] for role, i in named.items()})  # type: ignore[misc]
+    for library in filter(is_a_library, source.held):
+        yield from (functools.partial(as_wrapped, source, convert, library, first) for first in WRAPPERS_STEPS)
+    if source.their_decode is not None and (pieces := read_pieces(source)):
+        check_size(pieces)
+        named = find_roles(pieces)
+        vocab = make_vocab(pieces, named)
+        named = {role: i for token, i in vocab.items() if (role := ROLE_OF.get(token.lower()))} | named
+        yield from (functools.partial(complete, spec, pieces, named) for spec in guesses(pieces, vocab))
+    for table in (value for value in source.held if isinstance(value, dict)):
+        yield functools.partial(as_wrapped, source, convert, table, [])
 
 
-def as_wrapped(source: Source, inner: Tokenizer) -> Tokenizer:
-    """The wrapper may put other ids around a text than the library does, and have an end token of its own."""
+def complete(spec: Spec, pieces: Pieces, named: dict[str, int]) -> Tokenizer:
+    """A mark is an added token only if the source finds it in a text. With a role, it is special in any case."""
+    model = spec["model"]
+    merged = {a + b for a, b in model.get("merges", ())}
+    has_only_merges = model["type"] == "BPE" and "ignore_merges" not in model
+    marks = {}
+    for token, i in model["vocab"].items():
+        if len(token) > 1 and token not in merged and (MARK.fullmatch(token) or (has_only_merges and END not in token)):
+            text = pieces.source.decode([i]) or token
+            if reads_whole(pieces.source.encode, text, i):
+                marks[i] = text
+    token_of = {i: token for token, i in model["vocab"].items()} | marks
+    vocab = {token: i for i, token in token_of.items()}
+    spec["model"] = model | {"vocab": vocab}
+    spec["added_tokens"] = [added_token(text, i) for i, text in marks.items()]
+    spec["post_processor"] = framing(vocab, pieces.prefix, pieces.suffix)
+    return build(spec, {role: token_of[i] for role, i in named.items()})
+
+
+def as_wrapped(source: Source, convert: Callable[[Any], Tokenizer], held: Any, first: list[Spec]) -> Tokenizer:
+    """The wrapper may change a text `first`, put other ids around it, and have an end token of its own."""
+    inner = convert(held)
     settings = json.loads(inner.files.get("tokenizer_config.json", "{}"))
     token_of = {i: token for token, i in inner.vocab.items()}
     for role, token in source.declared("a").items():
         settings[role] = token_of.get(token, token) if isinstance(token, int) else token
     spec = json.loads(inner.source)
+    spec["normalizer"] = sequence("normalizers", [*first, spec.get("normalizer")])
+    if hasattr(held, "_mergeable_ranks"):  # tiktoken finds special tokens in a text only if it is told to
+        spelled = [own for own in spec["added_tokens"] if len(attempt(source.encode, own["content"]) or ()) > 3]
+        spec["added_tokens"] = [own for own in spec["added_tokens"] if own not in spelled]
     prefix, suffix = source.frame("a")
     if (prefix, prefix + suffix) != (inner.encode_prompt(""), inner.encode("")):
         with contextlib.suppress(KeyError):  # then the check says where the two differ
@@ -101,7 +126,3 @@ def make_vocab(pieces: Pieces, named: dict[str, int]) -> dict[str, int]:
         if i not in taken and 0 <= i < pieces.source.rows:
             vocab[f"<{i}>" if name in vocab else name] = i
     return dict(sorted(vocab.items(), key=lambda item: item[1]))
-
-
-def is_a_mark(pieces: Pieces, token: str, i: int, named: dict[str, int]) -> bool:
-    return bool(MARK.fullmatch(token)) or (len(token) > 1 and i in named.values() and pieces.kind != "words")

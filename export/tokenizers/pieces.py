@@ -43,11 +43,12 @@ def spell(data: bytes) -> str:
     return "".join(map(SPELLING.__getitem__, data))
 
 
-def read_pieces(source: Source) -> Pieces:
+def read_pieces(source: Source) -> Pieces | None:
     alone = {i: text.strip() for i in range(source.rows) if (text := source.decode([i])) is not None}
-    letters = sorted((i for i in alone if alone[i].isalnum()), key=lambda i: (not alone[i].islower(), len(alone[i]), i))
+    letters = [i for i in alone if alone[i].isalnum()] or [i for i in alone if len(alone[i]) == 1]
+    letters.sort(key=lambda i: (not alone[i].islower(), len(alone[i])))
     if not letters:
-        raise ValueError("its decode gives no letter or digit for any single id")
+        return None
     anchor = next((i for i in letters[:300] if (source.decode([i, i]) or "").strip() == alone[i] * 2), None)
     sample = alone[letters[0] if anchor is None else anchor]
     frame = source.frame(sample)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 import types
@@ -38,11 +39,11 @@ class Source:
     def call_encode(self, text: str, **switches: bool) -> list[int]:
         """It may take a batch of texts, or return a batch, a tensor or an object with the ids in it."""
         encode = functools.partial(self.their_encode, **self.switches | switches)
-        rows = attempt(lambda text: as_rows(encode(text)), text)
+        rows: Any = attempt(lambda text: as_rows(encode(text)), text)
         if rows is None or len(rows) > 1:
             batch = attempt(lambda text: as_rows(encode([text]), is_batch=True), text)
             rows = batch if batch and len(batch) == 1 else as_rows(encode(text))
-        return [int(i) for row in rows for i in row]  # type: ignore[attr-defined]
+        return [int(i) for row in rows for i in row]
 
     def decode(self, ids: list[int]) -> str | None:
         """None where it fails."""
@@ -71,11 +72,11 @@ class Source:
                     if type(value) in (int, str):
                         found[f"{ROLES.get(role[1].lower(), role[1].lower())}_token"] = value
         plain = attempt(self.encode, sample) or []
-        for name in parameters(self.their_encode):
-            for role, place in (("bos", 0), ("eos", -1)) if re.search("bos|eos", name) else ():
-                ids = attempt(functools.partial(self.call_encode, **{name: True}), sample) or []
-                if role in name and len(ids) == len(plain) + 1:
-                    found[f"{role}_token"] = ids[place]
+        for name, (word, place) in itertools.product(parameters(self.their_encode), [("bos", 0), ("eos", -1)]):
+            switch: Any = {name: True}
+            ids = attempt(functools.partial(self.call_encode, **switch), sample) if word in name else None
+            if ids and len(ids) == len(plain) + 1:
+                found[f"{word}_token"] = ids[place]
         return found
 
 
@@ -109,7 +110,7 @@ def reachable(roots: list[Any]) -> Iterator[Any]:
     """What these functions can see: attributes, closures, globals and constants. These are hints, whatever their names;
     only what the functions do decides."""
     queue = [(root, 0) for root in roots]
-    seen = set()
+    seen: set[int] = set()
     for value, depth in queue:
         if id(value) not in seen and len(seen) < 5000:
             seen.add(id(value))

@@ -1,5 +1,6 @@
 """A sentencepiece model. transformers converts its pieces; what it then does otherwise is mended here."""
 
+import collections
 import graphlib
 import itertools
 import json
@@ -13,6 +14,7 @@ from .check import Difference, checked
 from .spec import Spec, build, replacing, sequence
 
 UNKNOWN, CONTROL = 2, 3  # types of piece
+APART = "\x01\x03\x02\x04"
 
 
 def from_sentencepiece(proto: bytes) -> Tokenizer:
@@ -49,10 +51,10 @@ def from_sentencepiece(proto: bytes) -> Tokenizer:
 
 def mend_normalizer(steps: list[Spec], theirs: Any) -> Spec | None:
     """tokenizers looks up a letter with its accents as a whole, and loses what the table does not match. So the table
-    gets the characters one by one, kept apart by a control character that it removes, and NFC joins them again."""
+    gets the characters one by one, kept apart by control characters that go afterwards, and NFC joins them again."""
     if steps[:1] and steps[0]["type"] == "Precompiled" and theirs.normalize("e\u0301").endswith("é"):
-        apart = replacing(r"(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", "\x01")
-        steps = [apart, steps[0], replacing("\x01", ""), {"type": "NFC"}, *steps[1:]]
+        apart = replacing(r"(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
+        steps = [apart, steps[0], replacing(APART, ""), {"type": "NFC"}, *steps[1:]]
     return sequence("normalizers", steps)
 
 
@@ -62,23 +64,32 @@ def order_ties(model: Spec, scores: dict[str, float]) -> list[str]:
     contests = []
     for _, group in itertools.groupby(map(tuple, model["merges"]), key=lambda pair: scores["".join(pair)]):
         merges = list(group)
-        graph: Any = graphlib.TopologicalSorter(dict.fromkeys(merges, ()))
-        makers: dict[str, list[Any]] = {}
-        for left, right in merges:
-            makers.setdefault(left + right, []).append((left, right))
-        starts: dict[str, list[str]] = {}
-        for left, right in merges if len(makers) > 1 else ():
-            starts.setdefault(left, []).append(right)
-            graph.add(("taken from the left", right, ""), (left, right))
-            graph.add((left, right), *makers.get(left, ()))
-            if left != right:
-                graph.add((left, right), ("taken from the left", left, ""))
-        contests += [a + b + c for a, b in merges for c in starts.get(b, ())[:3]]
-        try:
-            ordered += [node for node in graph.static_order() if len(node) == 2]
-        except graphlib.CycleError:
+        if len({left + right for left, right in merges}) == 1:
             ordered += merges
+            continue
+        ordered += leftmost_first(merges)
+        followers = collections.defaultdict(list)
+        for left, right in merges:
+            followers[left].append(right)
+        contests += [(a + b + c).replace("▁", " ") for a, b in merges for c in followers[b][:3]]
     model["merges"] = ordered
-    texts = [text.replace("▁", " ") for text in contests]
     draw = random.Random(0)
-    return draw.sample(texts, min(len(texts), 5000)) + ["".join(draw.choices(texts, k=3)) for _ in texts[:200]]
+    runs = ["".join(draw.choices(contests, k=3)) for _ in range(200 if contests else 0)]
+    return draw.sample(contests, min(len(contests), 5000)) + runs
+
+
+def leftmost_first(merges: list[Any]) -> list[Any]:
+    """All that make a piece or take it from the left come before those that join it to what follows."""
+    graph: Any = graphlib.TopologicalSorter()
+    doubled = {left for left, right in merges if left == right}
+    for left, right in merges:
+        graph.add((left, right), left)  # a piece stands for the point by which those are done
+        graph.add(left + right, (left, right))
+        if left != right:
+            graph.add(right, (left, right))
+        if left != right and left in doubled:
+            graph.add((left, right), (left, left))
+    try:
+        return [node for node in graph.static_order() if isinstance(node, tuple)]
+    except graphlib.CycleError:
+        return merges
