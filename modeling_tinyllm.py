@@ -1939,13 +1939,16 @@ class ChatFormat:
                 "cannot find the replies in what the chat template writes: put {% generation %} around them"
             )
         places = [0, *itertools.accumulate(map(len, parts[::2]))]  # where any content ends, and the text does
-        ends = {int(n): place for n, place in reversed([*zip(parts[1::2], places[1:], strict=False)])}
+        owners = dict(zip(places[1:], map(int, parts[1::2]), strict=False))
+        ends = {n: place for place, n in reversed(owners.items())}
 
         def agreed_end(start: int, count: int, is_prompt: bool) -> int:
-            """How far from `start` the text goes on as that of the first `count` messages ends."""
+            """How far from a content's end the text goes on as it does with only the first `count` messages."""
             key = messages[count - 1]["role"] if is_prompt else count
             if key not in tails:
-                tails[key] = self.render(marked[:count], is_prompt).rpartition(self.cut)[2]
+                tails[key] = self.render(marked[:count], is_prompt).partition(
+                    f"{self.cut}{owners.get(start)}{self.cut}"
+                )[2]
             return start + shared_length(tails[key], text[start : start + len(tails[key])])
 
         tails: dict[str | int, str] = {}

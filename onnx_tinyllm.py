@@ -202,6 +202,7 @@ class FastGraph(Graph):
         super().__init__(model)
         self.precision = precision
         self.inputs_seen = {} if precision == "float32" else sizes_of_inputs(model)
+        self.uneven = find_uneven(self.inputs_seen)
         is_rotary = model.pos is None
         self.padded_size = round_up(self.head_size, 16 if is_rotary else 8)  # what the attention kernel takes
         ids = self.input("ids", np.int64, "B", "T")
@@ -259,15 +260,12 @@ class FastGraph(Graph):
     def linear(self, weight: Array, bias: Array | None, x: Value, name: str) -> Value:
         if self.precision == "float32":
             y = self.op("com.microsoft.FusedMatMul", x, weight, transB=1)
+        elif name in self.uneven:
+            y = self.int8_with_care(weight, x, self.inputs_seen[name], in_float=16 if name == "head" else 0)
+        elif self.precision == "int8 by row":
+            y = self.int8_by_row(weight, x)
         else:
-            sizes = self.inputs_seen[name]
-            is_even = np.median(sizes.max(1) / (sizes.mean(1) + 1e-30)) < 10  # noise gives 4
-            if name == "head" and not is_even:
-                y = self.int8_but_for(np.argsort(-sizes.mean(0))[:16], weight, x)
-            elif is_even and self.precision == "int8 by row":
-                y = self.int8_by_row(weight, x)
-            else:
-                y = self.int8_by_block(weight, x)
+            y = self.int8_by_block(weight, x, 128)
         return y if bias is None or not bias.any() else y + bias
 
     def int8_by_row(self, weight: Array, x: Value) -> Value:
@@ -277,10 +275,9 @@ class FastGraph(Graph):
         x = self.op("QuantizeLinear", self.op("Div", x, largest), 1 / 127, np.uint8(128))
         return self.op("com.microsoft.MatMulIntegerToFloat", x, values.T, largest, scales / 127, np.uint8(128))
 
-    def int8_by_block(self, weight: Array, x: Value) -> Value:
-        """A scale for each run of inputs, for layers where a few inputs dwarf the rest."""
+    def int8_by_block(self, weight: Array, x: Value, size: int) -> Value:
+        """A scale for each run of so many inputs."""
         outputs, inputs = weight.shape
-        size = 128
         if inputs % size:
             weight = np.pad(weight, ((0, 0), (0, -inputs % size)))
         values, scales = quantize(weight.reshape(outputs, -1, size), 127)
@@ -289,12 +286,20 @@ class FastGraph(Graph):
         sizes = {"K": inputs, "N": outputs, "block_size": size}
         return self.op("com.microsoft.MatMulNBits", x, values, scales, bits=8, accuracy_level=4, **sizes)
 
-    def int8_but_for(self, largest: Array, weight: Array, x: Value) -> Value:
-        """The head suffers most, so its largest inputs stay in float."""
-        others = np.ones(weight.shape[1], np.float32)
-        others[largest] = 0
-        exact = self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T)
-        return self.int8_by_block(weight * others, self.op("Mul", x, others)) + exact
+    def int8_with_care(self, weight: Array, x: Value, sizes: Array, in_float: int) -> Value:
+        """For inputs of which a few dwarf the rest. Half of that goes into the weights; the largest may stay float."""
+        usual = np.sqrt(np.square(sizes / (sizes.mean(1, keepdims=True) + 1e-30)).mean(0))
+        shift = np.sqrt(usual.clip(max(np.median(usual), 0.1)) / np.linalg.norm(weight, axis=0).clip(1e-6))
+        largest = np.argsort(-usual)[:in_float]
+        is_rest = ~np.isin(np.arange(len(usual)), largest)
+        y = self.int8_by_block(weight * (shift * is_rest), self.op("Mul", x, is_rest / shift), 64)
+        return y + self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T) if in_float else y
+
+
+def find_uneven(inputs_seen: dict[str, Array]) -> set[str]:
+    """The matrices whose inputs are far from noise, which gives 4 here. If most are, the model bears little in any."""
+    found = {name for name, own in inputs_seen.items() if np.median(own.max(1) / (own.mean(1) + 1e-30)) >= 10}
+    return set(inputs_seen) if 2 * len(found) > len(inputs_seen) else found
 
 
 def sizes_of_inputs(model: Any) -> dict[str, Array]:

@@ -1,10 +1,10 @@
-"""Bits per character, and what int8 costs: python -m benchmarks.quality FOLDER FILE
+"""Bits per character, and the nats a token that int8 adds: python -m benchmarks.quality FOLDER FILE...
 
-Each document of FILE is scored after <|endoftext|>, cut at the window.
+A file is cut at each <|endoftext|>, or else into pieces of 1,000 characters. Each is scored after that token, up to
+the window or 512 tokens.
 """
 
 import argparse
-import math
 
 import onnx_tinyllm
 from modeling_tinyllm import Options, Row, Score, TinyLM, read_text
@@ -24,37 +24,38 @@ def token_by_token(model: TinyLM, documents: list[list[int]]) -> list[float]:
     return logprobs
 
 
+def read_documents(model: TinyLM, path: str, budget: int) -> list[list[int]]:
+    text = read_text(path)
+    pieces = text.split(END) if END in text else [text[start : start + 1000] for start in range(0, len(text), 1000)]
+    tokenizer = model._required_tokenizer()
+    documents = []
+    for piece in filter(None, map(str.strip, pieces)):
+        ids = tokenizer.encode(END + piece)[: min(model.block_size, 512) + 1]
+        documents.append(tokenizer.encode(tokenizer.decode(ids).rstrip("\ufffd")))  # so as to end on a whole character
+        if (budget := budget - len(ids)) <= 0:
+            break
+    return documents
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.quality", description=__doc__)
     parser.add_argument("folder")
-    parser.add_argument("file")
-    parser.add_argument("--documents", type=int, help="use only the first few")
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--tokens", type=int, default=10**9, help="use only about so many of each file")
     options = parser.parse_args()
     model = TinyLM.from_pretrained(options.folder)
-    tokenizer = model._required_tokenizer()
-    stories = [story.strip() for story in read_text(options.file).split(END) if story.strip()]
-    documents = [tokenizer.encode(END + story)[: model.block_size + 1] for story in stories[: options.documents]]
-    texts = [tokenizer.decode(ids) for ids in documents]
-    characters = sum(len(text) - len(END) for text in texts)
-
-    def scored(model: TinyLM) -> list[float]:
-        return [logprob for score in model.score(texts) for logprob in score.logprobs]
-
-    def show(name: str, logprobs: list[float]) -> None:
-        score = Score.of(logprobs, characters)
-        change = math.expm1(score.loss - exact.loss)
-        print(
-            f"{name:<28} perplexity {score.perplexity:.3f} ({change:+.2%}), {score.bits_per_char:.4f} bits a character",
-            flush=True,
-        )
-
-    exact = Score.of(scored(model), characters)
-    print(f"{len(documents)} documents, {len(exact.logprobs):,} tokens")
-    show("float32", exact.logprobs)
-    for name, kind in (("ONNX", onnx_tinyllm.TinyLM), ("torch", TinyLM)):
-        int8 = kind.from_pretrained(options.folder, quantize="int8")
-        show(f"{name} int8, score", scored(int8))
-        show(f"{name} int8, token by token", token_by_token(int8, documents))
+    kinds = {"add-on": onnx_tinyllm.TinyLM, "model file": TinyLM}
+    quantized = {name: kind.from_pretrained(options.folder, quantize="int8") for name, kind in kinds.items()}
+    for path in options.files:
+        documents = read_documents(model, path, options.tokens)
+        texts = [model._required_tokenizer().decode(ids) for ids in documents]
+        characters = sum(len(text) - len(END) for text in texts)
+        exact = Score.of([logprob for score in model.score(texts) for logprob in score.logprobs], characters)
+        print(f"{path}: {len(exact.logprobs):,} tokens, {exact.bits_per_char:.4f} bits a character in float32")
+        for name, int8 in quantized.items():
+            scored = [logprob for score in int8.score(texts) for logprob in score.logprobs]
+            for way, logprobs in (("score", scored), ("token by token", token_by_token(int8, documents))):
+                print(f"  {name}, {way}: {Score.of(logprobs, characters).loss - exact.loss:+.4f}", flush=True)
 
 
 if __name__ == "__main__":
