@@ -1752,51 +1752,58 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
 @functools.lru_cache(8)
 def compile_template(source: str) -> Any:
     """As transformers does, in a sandbox, but with each value that it computes metered. jinja2 comes with torch."""
-    from jinja2 import nodes, pass_context, sandbox, utils
+    from jinja2 import nodes
+
+    def metered(parent: Any, child: Any) -> Any:
+        is_used = isinstance(parent, nodes.Output) or (isinstance(parent, nodes.For) and child is parent.iter)
+        is_made = isinstance(
+            child, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Concat | nodes.Compare | nodes.Const
+        )
+        if isinstance(parent, nodes.CallBlock) or not (is_used or is_made):
+            return child
+        return nodes.Filter(child, "meter", [], [], None, None, lineno=child.lineno, environment=sandbox)
+
+    sandbox = new_sandbox()
+    source = GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation"), source)
+    tree = sandbox.parse(source)
+    check_names(target.attr for target in tree.find_all(nodes.NSRef))
+    for node in list(tree.find_all(nodes.Node)):
+        for field, held in node.iter_fields():
+            setattr(node, field, [metered(node, one) for one in held] if type(held) is list else metered(node, held))
+    return sandbox.from_string(tree)
+
+
+def new_sandbox() -> Any:
+    from jinja2 import pass_context, utils
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     def raise_exception(message: str) -> None:
         raise ValueError(message)
 
-    def check_names(names: Any) -> Any:
-        if any(str(name).startswith("_") for name in names):
-            raise ValueError("a name in a namespace that starts with _ is unsafe")
-        return names
-
-    def operate(context: Any, operator: str, a: Any, b: Any) -> Any:
+    def operate(context: Any, operator: str, a: Any, b: Any) -> Any:  # these two are metered before they are done
         size = math.prod(abs(x) if isinstance(x, int | float) else sys.getsizeof(x) for x in (a, b))
         context["<meter>"](int(size if operator == "*" else float(a) ** b))
-        return environment.binop_table[operator](a, b)
+        return sandbox.binop_table[operator](a, b)
 
-    environment: Any = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.intercepted_binops = {"*", "**"}
-    environment.call_binop = operate
-    environment.filters["meter"] = pass_context(lambda context, value: context["<meter>"](value))
-    environment.filters["generation"] = pass_context(lambda context, text: text.join([context["<cut>"]] * 2))
-    environment.filters["tojson"] = lambda x, ensure_ascii=False, **how: json.dumps(x, ensure_ascii=ensure_ascii, **how)
-    environment.globals = {name: environment.globals[name] for name in ("range", "cycler", "joiner")}
-    environment.globals["dict"] = lambda *args, **items: dict(*args, **items)
-    environment.globals["dict"].fromkeys = dict.fromkeys
-    environment.globals["namespace"] = lambda *args, **items: utils.Namespace(check_names(dict(*args, **items)))
-    environment.globals |= {"raise_exception": raise_exception, "strftime_now": time.strftime}
+    sandbox: Any = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    sandbox.add_extension("jinja2.ext.loopcontrols")
+    sandbox.intercepted_binops = {"*", "**"}
+    sandbox.call_binop = operate
+    sandbox.filters["meter"] = pass_context(lambda context, value: context["<meter>"](value))
+    sandbox.filters["generation"] = pass_context(lambda context, text: context["<cut>"] + text + context["<cut>"])
+    sandbox.filters["tojson"] = lambda x, ensure_ascii=False, **how: json.dumps(x, ensure_ascii=ensure_ascii, **how)
+    sandbox.globals = {name: sandbox.globals[name] for name in ("range", "cycler", "joiner")}
+    sandbox.globals["dict"] = lambda *args, **items: dict(*args, **items)  # the class would offer its other methods
+    sandbox.globals["dict"].fromkeys = dict.fromkeys
+    sandbox.globals["namespace"] = lambda *args, **items: utils.Namespace(check_names(dict(*args, **items)))
+    sandbox.globals.update(raise_exception=raise_exception, strftime_now=time.strftime, tools=None, documents=None)
+    return sandbox
 
-    tree = environment.parse(
-        GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation"), source)
-    )
-    check_names(target.attr for target in tree.find_all(nodes.NSRef))
-    makers = (nodes.Call, nodes.Filter, nodes.BinExpr, nodes.Concat, nodes.Compare, nodes.Const)
-    for parent in [*tree.find_all(nodes.Node)]:
 
-        def metered(child: Any, parent: Any = parent) -> Any:
-            is_used = isinstance(parent, nodes.Output) or (isinstance(parent, nodes.For) and child is parent.iter)
-            if (is_used or isinstance(child, makers)) and not isinstance(parent, nodes.CallBlock):
-                return nodes.Filter(child, "meter", [], [], None, None, lineno=child.lineno, environment=environment)
-            return child
-
-        for field, child in parent.iter_fields():
-            setattr(parent, field, [*map(metered, child)] if isinstance(child, list) else metered(child))
-    return environment.from_string(tree, {"tools": None, "documents": None})
+def check_names(names: Any) -> Any:
+    if any(str(name).startswith("_") for name in names):
+        raise ValueError("a name in a namespace that starts with _ is unsafe")
+    return names
 
 
 def new_meter(size: int) -> Callable[[Any], Any]:

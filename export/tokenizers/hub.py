@@ -9,7 +9,6 @@ from modeling_tinyllm import Tokenizer, named_tokens, read_json
 from ..optional import optional
 from .spec import with_names
 
-NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 REBUILDING_CLASSES = ("Llama", "CodeLlama", "Gemma")  # these keep only the pieces of tokenizer.json
 
 
@@ -45,7 +44,7 @@ def from_auto_tokenizer(folder: Path, has_own_file: bool) -> Tokenizer:
         if not any(token.startswith("Ġ") for token in vocab) or any(token.endswith("</w>") for token in vocab):
             raise ValueError(f"{folder / 'vocab.json'} is not byte-level BPE: pass the tokenizer's tokenizer.json")
         if "<|endoftext|>" not in vocab:  # it would be added
-            options |= {name: None for name in NAMED_TOKENS[:3] if name not in settings}
+            options |= {name: None for name in ("bos_token", "eos_token", "unk_token") if name not in settings}
     try:
         return from_transformers(kind.from_pretrained(folder, trust_remote_code=False, **options))
     except Exception as error:  # its parsers raise no narrower class
@@ -58,15 +57,16 @@ def content(token: Any) -> Any:
 
 def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
     """Whether tokenizer.json already holds all that its side files would add."""
-    special = [settings.get(name) for name in NAMED_TOKENS] + list(settings.get("additional_special_tokens") or ())
+    special = [*named_tokens(settings).values(), *(settings.get("additional_special_tokens") or ())]
     added = settings.get("added_tokens_decoder") or {}
     spec = json.loads(tokenizer.source)
     adds_a_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
+    flagged = {token["content"] for token in spec.get("added_tokens", ()) if token.get("special")}
     is_byte_level = "ByteLevel" in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
-    is_rebuilt = "legacy" in settings or settings.get("tokenizer_class", "").startswith(REBUILDING_CLASSES)
+    is_rebuilt = "legacy" in settings or str(settings.get("tokenizer_class")).startswith(REBUILDING_CLASSES)
     return (
         (is_byte_level or not is_rebuilt)
-        and all(tokenizer.vocab.get(content(token)) in tokenizer.special_ids for token in special if token)
+        and all(content(token) in flagged for token in special if token)
         and all(content(token) in tokenizer.vocab for token in added.values())
         and (adds_a_space is None or settings.get("add_prefix_space") in (None, adds_a_space))
         and settings.get("add_bos_token") in (None, bool(tokenizer.encode_prompt("")))
