@@ -679,7 +679,7 @@ class TinyLM(Network):
         folder = local_folder(path, revision)
         if folder.is_file():
             raise ValueError(f"{folder} is a file: pass the model's folder, or load a checkpoint with from_checkpoint")
-        config, state, tokenizer = read_folder(folder)
+        config, state, tokenizer = between_saves(folder, read_folder)
         model = assemble(cls, state, config, device, dtype, quantize)
         model._tokenizer = tokenizer
         return model
@@ -1199,7 +1199,8 @@ class Tokenizer:
     def from_file(cls, path: AnyPath) -> "Tokenizer":
         """Read a tokenizer.json, or a folder's, with the files beside it that hold its end tokens and chat template."""
         if Path(path).is_dir():
-            return cls(existing_file(locate(Path(path), TOKENIZER)).read_bytes(), read_tokenizer_files(Path(path)))
+            files = between_saves(Path(path), read_tokenizer_files)
+            return cls(files.get(TOKENIZER) or existing_file(Path(path, TOKENIZER)).read_bytes(), files)
         return cls(existing_file(path).read_bytes())
 
     @classmethod
@@ -1746,7 +1747,9 @@ def map_texts(value: Any, change: Callable[[str], str]) -> Any:
         return [map_texts(item, change) for item in value]
     if isinstance(value, str):
         return change(str.__str__(value))
-    return value if type(value) in (int, float, bool, type(None)) else f"<{type(value).__name__}>"
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value if value is None or isinstance(value, bool) else f"<{type(value).__name__}>"
 
 
 @functools.lru_cache(8)
@@ -1755,13 +1758,13 @@ def compile_template(source: str) -> Any:
     from jinja2 import nodes
 
     def metered(parent: Any, child: Any) -> Any:
+        is_argument = isinstance(parent, nodes.Filter | nodes.Call) and any(child is arg for arg in parent.args)
         is_used = isinstance(parent, nodes.Output) or (isinstance(parent, nodes.For) and child is parent.iter)
-        is_made = isinstance(
-            child, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Concat | nodes.Compare | nodes.Const
-        )
-        if isinstance(parent, nodes.CallBlock) or not (is_used or is_made):
+        is_made = isinstance(child, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Concat | nodes.Compare)
+        if isinstance(parent, nodes.CallBlock) or not (is_argument or is_used or is_made):
             return child
-        return nodes.Filter(child, "meter", [], [], None, None, lineno=child.lineno, environment=sandbox)
+        name = "meter_argument" if is_argument else "meter"
+        return nodes.Filter(child, name, [], [], None, None, lineno=child.lineno, environment=sandbox)
 
     sandbox = new_sandbox()
     source = GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation"), source)
@@ -1780,18 +1783,28 @@ def new_sandbox() -> Any:
     def raise_exception(message: str) -> None:
         raise ValueError(message)
 
+    def to_json(x: Any, ensure_ascii: Any = False, indent: Any = None, separators: Any = None, **how: Any) -> str:
+        return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **how)
+
+    def meter(context: Any, value: Any, size: int = 0) -> Any:
+        context["<meter>"](size or sys.getsizeof(value))
+        return (meter(context, item) for item in value) if inspect.isgenerator(value) else value  # as map gives
+
+    def meter_argument(context: Any, value: Any) -> Any:  # a number may be a width, or a count of digits
+        return meter(context, value, 100 * abs(value) if type(value) is int else 0)
+
     def operate(context: Any, operator: str, a: Any, b: Any) -> Any:  # these two are metered before they are done
-        size = math.prod(abs(x) if isinstance(x, int | float) else sys.getsizeof(x) for x in (a, b))
-        context["<meter>"](int(size if operator == "*" else float(a) ** b))
+        is_repeated = operator == "**" or not all(isinstance(x, int | float) for x in (a, b))
+        meter(context, None, math.prod(abs(x) if is_repeated and type(x) is int else sys.getsizeof(x) for x in (a, b)))
         return sandbox.binop_table[operator](a, b)
 
     sandbox: Any = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     sandbox.add_extension("jinja2.ext.loopcontrols")
     sandbox.intercepted_binops = {"*", "**"}
     sandbox.call_binop = operate
-    sandbox.filters["meter"] = pass_context(lambda context, value: context["<meter>"](value))
+    sandbox.filters.update(meter=pass_context(meter), meter_argument=pass_context(meter_argument))
     sandbox.filters["generation"] = pass_context(lambda context, text: context["<cut>"] + text + context["<cut>"])
-    sandbox.filters["tojson"] = lambda x, ensure_ascii=False, **how: json.dumps(x, ensure_ascii=ensure_ascii, **how)
+    sandbox.filters["tojson"] = to_json
     sandbox.globals = {name: sandbox.globals[name] for name in ("range", "cycler", "joiner")}
     sandbox.globals["dict"] = lambda *args, **items: dict(*args, **items)  # the class would offer its other methods
     sandbox.globals["dict"].fromkeys = dict.fromkeys
@@ -1806,19 +1819,18 @@ def check_names(names: Any) -> Any:
     return names
 
 
-def new_meter(size: int) -> Callable[[Any], Any]:
-    """What stops a template that does too much for a conversation of so many characters."""
-    deadline = time.thread_time() + TEMPLATE_SECONDS + size / 10_000
-    room = TEMPLATE_BYTES + 1000 * size
+def new_meter(characters: int) -> Callable[[int], None]:
+    """What is told each value's size, and stops a template that does too much for a conversation so long."""
+    deadline = time.thread_time() + TEMPLATE_SECONDS + characters / 10_000
+    room = TEMPLATE_BYTES + 1000 * characters
 
-    def meter(value: Any) -> Any:
+    def spend(size: int) -> None:
         nonlocal room
-        room -= sys.getsizeof(value)
-        if room < (abs(value) if type(value) is int else 0) or time.thread_time() > deadline:  # an int may be a width
+        room -= size
+        if room < 0 or time.thread_time() > deadline:
             raise ValueError("it does too much work")
-        return value
 
-    return meter
+    return spend
 
 
 class ChatFormat:
@@ -1831,15 +1843,15 @@ class ChatFormat:
             raise ValueError(f"a chat template can run code on jinja2 {version}: pip install -U 'jinja2>=3.1.6'")
         self.tokenizer = tokenizer
         self.template = tokenizer.chat_template or HARNESS_CHAT
-        self.mark = uuid.uuid4().hex  # which no message holds
-        self.cut = f"{self.mark}|"
+        self.mark = str(uuid.uuid4().int)  # which no message holds, and no change of case alters
+        self.cut = f"{self.mark}_"
 
         parts = self.sketch("user", "assistant", "user")
         if len(parts) < 4:
             raise ValueError("the chat template leaves messages out: it must write each one's content")
         before, after = parts[-3:-1]
-        tokens = {*tokenizer._added, *re.findall(r"<\S+?>|\[\S+?\]", after)} & tokenizer.vocab.keys()
-        markers = {token for token in tokens if len(token.strip()) > 1 and token in after}
+        markers = {token for token in tokenizer._added if after.startswith(token) and re.search(r"[^\w\s]", token)}
+        markers |= tokenizer.vocab.keys() & re.findall(r"<\S+?>|\[\S+?\]", after)
         self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted
         self.special = any_of(tokenizer._codec.special | markers)
 
@@ -1847,8 +1859,13 @@ class ChatFormat:
         self.end_tokens = self.special.findall(after)[:1]
         with contextlib.suppress(ValueError):
             self.end_tokens += self.special.findall(self.sketch("user", "assistant")[-1])[:1]
-        openings = [re.sub(r"^\s*\n", "\n", text.rstrip()) or text for text in (after, before) if text.strip("\t ")]
-        self.stops = self.end_tokens + ([] if self.special.search(after) else openings)
+        self.stops = list(self.end_tokens)
+        for text in () if self.special.search(after) else (after, before):
+            if text.strip("\t "):
+                self.stops.append(re.sub(r"^\s*\n", "\n", text.rstrip()) or text)
+                with contextlib.suppress(ValueError):
+                    if "\n" not in tokenizer.decode(tokenizer.encode_plain("\n")) and text.strip():
+                        self.stops.append(" " + " ".join(text.split()))  # as a tokenizer without newlines writes it
 
     def render(self, messages: Messages, is_prompt: bool = False, cut: str = "") -> str:
         """`cut` stands at each {% generation %} and its end."""
@@ -1890,7 +1907,7 @@ class ChatFormat:
         run = ""
         for n, part in enumerate(self.special.split(text)):
             if self.mark in part:
-                typed = re.sub(f"{self.mark}([0-9a-f]+)_", self.reveal, part).split(self.cut)
+                typed = re.sub(f"{self.mark}([0-9a-fA-F]+)_", self.reveal, part).split(self.cut)
                 ids += encode(run) + [i for piece in typed for i in self.tokenizer.encode_plain(piece)]
                 run = ""
             elif n % 2 and part in self.tokenizer._unlisted and self.tokenizer.vocab[part] not in encode(part):
@@ -1933,54 +1950,62 @@ class ChatFormat:
             raise ValueError("cannot tell which tokens are the replies: end each turn of the template with a newline")
         return ids, mask
 
+    def mark_ends(self, messages: Messages, text: str) -> tuple[Messages, dict[int, int]]:
+        """The messages with their numbers after their contents, and by its place in the text, each such number.
+        A template that looks into a reply may write it otherwise with one, and then the replies get none."""
+        for marks_replies in (True, False):
+            marked = [dict(message) for message in messages]
+            for n, message in enumerate(marked):
+                content = message.get("content", "").rstrip()
+                if message["role"] != "assistant" or (marks_replies and content):
+                    message["content"] = f"{content}{self.cut}{n}{self.cut}{message.get('content', '')[len(content) :]}"
+            parts = self.render(marked).split(self.cut)
+            if "".join(parts[::2]) == text:
+                places = itertools.accumulate(map(len, parts[::2]))
+                return marked, dict(zip(places, map(int, parts[1::2]), strict=False))
+        raise ValueError("cannot find the replies in what the chat template writes: put {% generation %} around them")
+
     def find_replies(self, messages: Messages, text: str) -> Iterator[int]:
         """Where each reply starts and ends in the text: from where `chat` prompts for it to where `chat` stops."""
-        marked = [dict(message) for message in messages]
-        for n, own in enumerate(marked):
-            content = own.get("content", "")
-            if content.strip() or own["role"] != "assistant":
-                own["content"] = f"{content.rstrip()}{self.cut}{n}{self.cut}{content[len(content.rstrip()) :]}"
-        parts = self.render(marked).split(self.cut)
-        if "".join(parts[::2]) != text:
-            raise ValueError(
-                "cannot find the replies in what the chat template writes: put {% generation %} around them"
-            )
-        places = [0, *itertools.accumulate(map(len, parts[::2]))]  # where any content ends, and the text does
-        owners = dict(zip(places[1:], map(int, parts[1::2]), strict=False))
+        marked, owners = self.mark_ends(messages, text)
+        places = [0, *owners, len(text)]
         ends = {n: place for place, n in reversed(owners.items())}
+        tails: dict[Any, str] = {}
 
-        def agreed_end(start: int, count: int, is_prompt: bool) -> int:
+        def follow(place: int, count: int, is_prompt: bool) -> int:
             """How far from a content's end the text goes on as it does with only the first `count` messages."""
             key = messages[count - 1]["role"] if is_prompt else count
             if key not in tails:
-                tails[key] = self.render(marked[:count], is_prompt).partition(
-                    f"{self.cut}{owners.get(start)}{self.cut}"
-                )[2]
-            return start + shared_length(tails[key], text[start : start + len(tails[key])])
+                number = f"{self.cut}{owners.get(place)}{self.cut}"
+                tails[key] = self.render(marked[:count], is_prompt).partition(number)[2].lstrip()
+            while text[place : place + 1].isspace():
+                place += 1
+            whole = re.compile(re.sub(r"\d+", r"\\d+", re.escape(tails[key]))).match(
+                text, place
+            )  # turns may be counted
+            return whole.end() if whole else place + shared_length(tails[key], text[place : place + len(tails[key])])
 
-        tails: dict[str | int, str] = {}
         stops = any_of(self.stops)
         end = 0
         for n, message in enumerate(messages):
-            content = message.get("content", "").strip()
-            if message["role"] != "assistant" or (content and n not in ends):  # a template may leave old turns out
+            if message["role"] != "assistant" or not (n in ends or n - 1 in ends or end):  # old turns may be left out
                 continue
-            previous = places[bisect.bisect_left(places, ends[n]) - 1] if content else ends.get(n - 1, end)
+            previous = places[bisect.bisect_left(places, ends[n]) - 1] if n in ends else ends.get(n - 1, end)
             last = ends.get(n, previous)
-            start = agreed_end(previous, n, is_prompt=True) if n else last
-            if content and text.endswith(content, 0, last):
+            start = follow(previous, n, is_prompt=True) if n else last
+            if n in ends and text.endswith(content := message["content"].strip(), 0, last):
                 start = min(start, last - len(content))
             yield (start := max(start, end))
             limit = places[min(bisect.bisect_right(places, max(start, last)), len(places) - 1)]
             stop = stops.search(text, max(start, last), limit)  # a last reply or a tool call may end in another way
-            yield (end := stop.end() if stop else max(start, agreed_end(last, n + 1, is_prompt=False)))
+            yield (end := stop.end() if stop else max(start, follow(last, n + 1, is_prompt=False)))
 
 
 # ==== 12. Checkpoints: from tensors and settings to a model ====
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 ACTIVATION_NAME = "(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?"
-OTHER_PARTS = "probe|classif|critic|discrim|reward|vision|teacher|aux|pool|adapter|router"
+MODELS_OWN = r"model|net|gpt|lm|transformer|decoder|arch|conf|cfg|json|arg|param|setting|block|layer|mlp|ff|^\d"
 SETTING_NAMES = {
     "n_head": "(n|num)_?(attention_)?heads?|heads",
     "activation": f"((hidden|mlp|ffn?|feed_?forward|model)_)?{ACTIVATION_NAME}",
@@ -2052,8 +2077,11 @@ def find_settings(checkpoint: Any) -> dict[str, Settings]:
                 settings[key] = value
         if settings.get("init_from", "scratch") != "scratch":  # nanoGPT and llama2.c then ignored the shape here
             settings = {key: value for key, value in settings.items() if key not in ("n_head", "n_heads")}
-        if part := re.search(OTHER_PARTS, where.lower()):  # so that its activation is only a near miss
-            settings = {f"{part[0]}_{key}": value for key, value in settings.items()}
+        part = where.lower().rpartition(".")[2]
+        if "." in where and not re.search(MODELS_OWN, part) and not any(is_key_of("n_head", key) for key in settings):
+            settings = {
+                f"{part}_{k}" if is_key_of("activation", k) else k: v for k, v in settings.items()
+            }  # a probe's?
         sources[where or "the checkpoint"] = settings
         for entry in getattr(place, "_metadata", {}).values():
             if "tinyllm" in entry:
@@ -2061,13 +2089,16 @@ def find_settings(checkpoint: Any) -> dict[str, Settings]:
     return sources
 
 
+def is_key_of(setting: str, key: str) -> bool:
+    return bool(re.fullmatch(SETTING_NAMES.get(setting, setting), key, re.IGNORECASE))
+
+
 def settle(setting: str, sources: Mapping[str, Settings]) -> tuple[Any, str]:
     """A setting's value and the source that states it, or (None, ""). Sources that disagree are an error."""
-    names = re.compile(SETTING_NAMES.get(setting, setting), re.IGNORECASE)
     claims = []
     for source, settings in sources.items():
         for name, value in settings.items():
-            if value is not None and names.fullmatch(name):
+            if value is not None and is_key_of(setting, name):
                 claims.append((value.lower() if isinstance(value, str) else value, source))
     if any(value != claims[0][0] for value, _ in claims):
         raise ValueError(f"{setting} is in conflict: " + ", but ".join(f"{v!r} from {source}" for v, source in claims))
@@ -2261,6 +2292,8 @@ HUB_ADVICE = {
     "RevisionNotFoundError": "it has no such revision",
 }
 
+Result = TypeVar("Result")
+
 
 def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
     """The path itself, unless it is a Hub id and nothing here: then the id's data files, downloaded."""
@@ -2284,6 +2317,12 @@ def locate(folder: Path, name: str) -> Path:
 
 
 def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
+    config = read_config(locate(folder, CONFIG))
+    files = read_tokenizer_files(folder)
+    return config, read_weights(locate(folder, WEIGHTS)), files if TOKENIZER in files else None
+
+
+def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
     """Read until no save came between."""
 
     def stamp() -> Iterator[Any]:
@@ -2295,15 +2334,13 @@ def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
     while True:
         before = list(stamp())
         try:
-            config = read_config(locate(folder, CONFIG))
-            files = read_tokenizer_files(folder)
-            state = read_weights(locate(folder, WEIGHTS))
+            result = read(folder)
         except Exception:  # a file that goes meanwhile fails in many ways
             if list(stamp()) == before:
                 raise
         else:
             if list(stamp()) == before:
-                return config, state, files if TOKENIZER in files else None
+                return result
 
 
 def read_config(path: Path) -> Config:
@@ -2413,7 +2450,8 @@ def check_nothing_is_lost(folder: Path, stage: Path) -> None:
         needs_to_stay = not is_ours or (new.name == MODEL_FILE and add_ons(folder))
         if needs_to_stay and old.exists() and old.read_bytes().splitlines() != new.read_bytes().splitlines():
             if is_ours:
-                raise ValueError(f"{old} is another release's, and has add-ons: export it onto itself, with --force")
+                advice = "keep a copy of any edits, and export the folder onto itself, with --force"
+                raise ValueError(f"{old} is edited or is another release's, and has add-ons: {advice}")
             raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
 
 
@@ -2425,13 +2463,18 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
         raise ValueError(f"{folder / TOKENIZER} may be another model's: give this one a tokenizer, or remove it")
     if not holds_a_model(folder):
         return []
-    kept = {key: value for key, value in read_json(folder / CONFIG).items() if key not in Config.__dataclass_fields__}
-    write_json(stage / CONFIG, kept | read_json(stage / CONFIG))
+    old_config = read_json(folder / CONFIG)
+    new_config = read_json(stage / CONFIG)
+    kept = {key: value for key, value in old_config.items() if key not in Config.__dataclass_fields__}
+    write_json(stage / CONFIG, kept | new_config)
     outdated = [f"{name}/model.{name}" for name in add_ons(folder)]  # an add-on's own form of the weights
     kept = parse_json(TOKENIZER_CONFIG, old.get(TOKENIZER_CONFIG, b"{}"))
     if old.get(TOKENIZER) != new.get(TOKENIZER):
         outdated += old
         kept = {key: value for key, value in kept.items() if key == "auto_map"}
+    elif GENERATION_CONFIG in old.keys() - new and old_config.get("eos_token_id") != new_config.get("eos_token_id"):
+        settings = read_json(folder / GENERATION_CONFIG) | {"eos_token_id": new_config.get("eos_token_id")}
+        write_json(stage / GENERATION_CONFIG, settings)
     if kept:
         write_json(stage / TOKENIZER_CONFIG, kept | parse_json(TOKENIZER_CONFIG, new.get(TOKENIZER_CONFIG, b"{}")))
     return outdated
@@ -2440,8 +2483,6 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
 @contextlib.contextmanager
 def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> Iterator[Path]:
     """A temporary folder whose files then replace `folder`'s, all or none, once `check` has seen both."""
-    from filelock import FileLock  # which comes with torch
-
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file: name a folder")
     stage = (folder if folder.exists() else folder.parent) / f".tinyllm-partial-{uuid.uuid4().hex}"
@@ -2449,17 +2490,29 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
     try:
         yield stage
         folder.mkdir(exist_ok=True)
-        with FileLock(folder / LOCK):
-            try:
-                finish_save(folder)  # one that was killed
-                if check:
-                    check(folder, stage)
-                replace_files(folder, stage)
-            finally:
-                with contextlib.suppress(OSError):  # on Windows, filelock removes it
-                    (folder / LOCK).unlink()
+        with locked(folder):
+            finish_save(folder)  # one that was killed
+            if check:
+                check(folder, stage)
+            replace_files(folder, stage)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    import filelock  # which comes with torch
+
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / LOCK))
+        except (NotImplementedError, OSError):  # some network file systems have no locks of their own
+            stack.enter_context(filelock.SoftFileLock(folder / f"{LOCK}-soft"))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # on Windows, filelock removes it
+                (folder / LOCK).unlink()
 
 
 def replace_files(folder: Path, stage: Path) -> None:
@@ -2515,7 +2568,7 @@ def files_in(folder: Path) -> list[str]:
 
 
 def is_same_file(new: Path, old: Path) -> bool:
-    return old.is_file() and old.stat().st_mode == new.stat().st_mode and filecmp.cmp(new, old, shallow=False)
+    return old.is_file() and old.lstat().st_mode == new.stat().st_mode and filecmp.cmp(new, old, shallow=False)
 
 
 # ==== 14. Checks on arguments and files ====

@@ -20,7 +20,7 @@ from .switches import TRANSFORMERS_DEFAULTS, with_defaults
 from .tokenizers.kinds import TOKENIZER_FILES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
-HUB_FILES = ("config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
+HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
 HUB_PICKLES = ("pytorch_model*.bin*",)  # fetched only where there are no safetensors
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
 MERGE_FIRST = "Where you trained it, merge it into its base model (peft's merge_and_unload) and export the result"
@@ -41,7 +41,7 @@ class Checkpoint:
 def fetch(source: AnyPath) -> Path:
     """The path itself, or for a Hub id the files that export reads."""
     folder = local_folder(source, files=HUB_FILES)
-    return folder if any(folder.glob("model*.safetensors")) else local_folder(source, files=HUB_PICKLES)
+    return folder if any(folder.glob("model.safetensors*")) else local_folder(source, files=HUB_PICKLES)
 
 
 def read(path: Path, trust: bool) -> Checkpoint:

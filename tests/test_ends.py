@@ -88,3 +88,33 @@ def test_a_turns_end_marker_that_is_not_flagged_special(export, tmp_path, is_add
     assert ids.count(end) == 2 and tokenizer.decode(list(itertools.compress(ids, mask))) == "x<fin>"
     model.save_pretrained(tmp_path / "model")
     assert export(tmp_path / "model").complete("u:a<fin>\na:") == "x"
+
+
+def test_an_added_word_that_opens_a_turn_is_no_end_token():
+    (theirs := train_bpe()).add_tokens(["고객"])
+    tokenizer = Tokenizer(theirs.to_str().encode())
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ '고객' if m.role == 'user' else 'A' }}:{{ m.content }}\n{% endfor %}"
+    )
+    model = scripted(tokenizer, tokenizer.encode("x 고객님\n고객:"), after=len(tokenizer.encode("고객:a\n")))
+    assert model.chat([user("a")]) == "x 고객님"
+
+
+def test_plain_markers_under_a_tokenizer_that_has_no_newline(tmp_path):
+    theirs = train_sentencepiece("Q: A: the fox")
+    export_function(tiny(vocab_size=len(theirs)), tmp_path, tokenizer=theirs)
+    tokenizer = Tokenizer.from_file(tmp_path)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}: {{ m.content }}\n{% endfor %}"
+    )
+    model = scripted(tokenizer, theirs.encode("fox\nQ: the"), after=len(theirs.encode("Q: the")))
+    assert model.chat([user("the")]) == "fox"
+
+
+def test_a_models_end_tokens_do_not_pass_to_the_next_one_in_its_folder(ending):
+    model = TinyLM.from_pretrained(ending)
+    edit_json(ending / "config.json", eos_token_id=1)
+    (ending / "generation_config.json").write_text('{"eos_token_id": 1, "top_p": 0.9}')
+    model.save_pretrained(ending)
+    assert TinyLM.from_pretrained(ending).complete("a", 4) == "xyz"
+    assert json.loads((ending / "generation_config.json").read_bytes())["top_p"] == 0.9

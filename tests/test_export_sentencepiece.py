@@ -39,7 +39,7 @@ def test_its_normaliser(convert, rule, keeps_spaces):
     theirs = train_sentencepiece(ACCENTED, model_type="bpe", **settings)
     ours, draw = convert(theirs).tokenizer, random.Random(0)
     parts = ["e\u0302\u0301", "e\u0323\u0302", "ｶﾞ", "ﾊﾟ", "\u1112\u1161\u11ab", "ª\u0301", "～", "Ａ", "\r\n", "\x01"]
-    parts += ["ﬁ", " ", "\u00a0", "the", "É", "™\ufe0f", "👩\u200d💻", "น้ำ", "क़ि"]
+    parts += ["\n", "ﬁ", " ", "\u00a0", "the", "É", "™\ufe0f", "👩\u200d💻", "น้ำ", "क़ि"]
     for _ in range(300):
         text = "".join(draw.choices(parts, k=4))
         assert ours.encode(text) == theirs.encode(text), ascii(text)

@@ -84,7 +84,7 @@ def test_norm_first_as_a_numpy_scalar(export):
     assert export({"model": Twin().state_dict(), "n_head": 4, "norm_first": numpy.False_}).config.norm_first is False
 
 
-@pytest.mark.parametrize("held", [{"probe_activation": "relu"}, {"classifier": {"activation": "relu", "n_head": 2}}])
+@pytest.mark.parametrize("held", [{"probe_activation": "relu"}, {"sae": {"activation": "relu"}}])
 def test_a_near_miss_is_asked_about_and_the_caller_decides(export, held):
     twin = scramble(Twin())
     checkpoint = {"model": twin.state_dict(), "hparams": {"n_head": 4, **held}}

@@ -126,6 +126,22 @@ def test_where_modes_cannot_be_set_nor_full_folders_renamed(old_folder, monkeypa
     assert which_model(old_folder) == "new" and set(os.listdir(old_folder)) == FOUR
 
 
+def test_where_files_cannot_be_locked(old_folder, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    another_model().save_pretrained(old_folder)
+    assert which_model(old_folder) == "new" and set(os.listdir(old_folder)) == FOUR
+
+
+def test_a_save_into_a_folder_of_links_stands_alone(model, folder, tmp_path):
+    links = shutil.copytree(folder, tmp_path / "links", copy_function=os.symlink)
+    model.save_pretrained(links)
+    shutil.rmtree(folder)
+    assert_same_logits(TinyLM.from_pretrained(links), model)
+
+
 def test_a_slow_save_keeps_its_lock(model, old_folder, monkeypatch):
     is_slow, may_go, replace, sleep = threading.Event(), threading.Event(), os.replace, time.sleep
     waits = []

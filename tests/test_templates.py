@@ -4,6 +4,7 @@ import itertools
 import random
 
 import jinja2
+import numpy
 import pytest
 from helpers import TEXT, assistant, tiny, train_bpe, user
 
@@ -88,6 +89,31 @@ def test_every_reply_is_learned_with_the_token_that_chat_stops_at(name, start):
     ours, theirs = pair(template)
     assert ours.encode_chat(start + TALK)[0] == their_ids(theirs, start + TALK)
     assert learned(ours, start + TALK) == replies
+
+
+@pytest.mark.parametrize("space", [" ", "\n"])
+@pytest.mark.parametrize("turn", [0, 2])
+def test_space_after_a_question_and_counted_turns_are_not_learned(space, turn):
+    numbered = chatml(prompt="").replace("{{ m.role", "{{ loop.index }} {{ m.role")
+    ours, _ = pair(
+        numbered + "{% if add_generation_prompt %}<|im_start|>{{ messages | length + 1 }} assistant\n{% endif %}"
+    )
+    messages = [user(own["content"] + space) if n == turn else own for n, own in enumerate(TALK)]
+    assert learned(ours, messages) == ["Red fox.<|im_end|>", "Blue owl.<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message", "expected"),
+    [
+        ("{{ m.content | upper }}", assistant("a"), "A"),
+        ("{{ m.content[-1] }}", assistant("ab"), "b"),
+        ("{{ 'look' if m.tool_calls else m.content }}", assistant("a") | {"tool_calls": [{}]}, "look"),
+        ("{{ m.at }}{{ m.content }}", assistant("a") | {"at": numpy.int64(1_800_000_000)}, "1800000000a"),
+    ],
+)
+def test_a_template_that_changes_a_reply(reply, message, expected):
+    ours, _ = pair(chatml(reply))
+    assert learned(ours, [user("Hi"), message] * 2) == [f"{expected}<|im_end|>"] * 2
 
 
 def test_a_template_that_writes_only_the_last_turns():
@@ -201,6 +227,8 @@ def test_the_sandbox_is_as_tight_as_transformers(start):
         "{% set s = 'a' * 999999 %}{% for a in range(99999) %}{{ s }}{% endfor %}",
         "{{ 'ab' * 99999 * 99999 }}",
         "{{ 9 ** 99999999 }}",
+        "{{ 5 | round(-50000000) }}",
+        "{{ range(99999) | map('center', 15000) | list | length }}",
         "{{ 'a' | center(9999999999) }}",
     ],
 )

@@ -36,7 +36,7 @@ class Length(NamedTuple):
 
 
 def named_lengths(model: nn.Module) -> list[Length]:
-    """What the model, its parts and their configs state. A vague name only bounds, and gives way to a plain one."""
+    """What the model, its parts and their configs state. A vague name gives way to a plain one, and most only bound."""
     plain: list[Length] = []
     vague: list[Length] = []
     total = sum(p.numel() for p in model.parameters())
@@ -46,7 +46,9 @@ def named_lengths(model: nn.Module) -> list[Length]:
             name = path[-1].lower().lstrip("_")
             is_vague = not WINDOW_NAMES.fullmatch(name) or (is_a_part and len(path) == 1 and name.startswith("max"))
             source = "its " + ".".join([prefix, *path]).lstrip(".")
-            (vague if is_vague else plain).append(Length(value, source, is_vague, may_grow=len(path) == 1))
+            (vague if is_vague else plain).append(
+                Length(value, source, is_vague and name not in ("context", "ctx"), may_grow=len(path) == 1)
+            )
     return plain or vague
 
 

@@ -63,7 +63,9 @@ def find_normalizers(pieces: Pieces) -> Iterator[Spec]:
     if ignores(f" {a} ", a):
         yield STRIP
     if starts_with_a_space(pieces):
-        yield replacing(r"\A(?=[^ ])", " ") if ignores(f" {a}", a) else {"type": "Prepend", "prepend": " "}
+        if ignores(f" {a}", a):
+            yield replacing(r"\A (?=[\s\S])", "")
+        yield {"type": "Prepend", "prepend": " "}
 
 
 def starts_with_a_space(pieces: Pieces) -> bool:

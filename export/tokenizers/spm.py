@@ -53,7 +53,7 @@ def mend_normalizer(steps: list[Spec], theirs: Any) -> Spec | None:
     """tokenizers looks up a letter with its accents as a whole, and loses what the table does not match. So the table
     gets the characters one by one, kept apart by control characters that go afterwards, and NFC joins them again."""
     if steps[:1] and steps[0]["type"] == "Precompiled" and theirs.normalize("e\u0301").endswith("é"):
-        apart = replacing(r"(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
+        apart = replacing(r"(?<=[\s\S])(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
         steps = [apart, steps[0], replacing(APART, ""), {"type": "NFC"}, *steps[1:]]
     return sequence("normalizers", steps)
 
