@@ -1849,7 +1849,7 @@ class ChatFormat:
         parts = self.sketch("user", "assistant", "user")
         if len(parts) < 4:
             raise ValueError("the chat template leaves messages out: it must write each one's content")
-        before, after = parts[-3:-1]
+        before, after = parts[len(parts) // 2 - 1 : len(parts) // 2 + 1]  # the reply, which stands in the middle
         markers = {token for token in tokenizer._added if after.startswith(token) and re.search(r"[^\w\s]", token)}
         markers |= tokenizer.vocab.keys() & re.findall(r"<\S+?>|\[\S+?\]", after)
         self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted

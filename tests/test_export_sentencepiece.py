@@ -46,7 +46,7 @@ def test_its_normaliser(convert, rule, keeps_spaces):
 
 
 def test_the_check_catches_a_normaliser_that_loses_accents(convert, monkeypatch):
-    monkeypatch.setattr(spm, "mend_normalizer", lambda steps, theirs: {"type": "Sequence", "normalizers": steps})
+    monkeypatch.setattr(spm, "mend_normalizer", lambda steps, *_: {"type": "Sequence", "normalizers": steps})
     with pytest.raises(ValueError, match="differs from yours on 'Tie"):
         convert(train_sentencepiece(ACCENTED))
 
@@ -58,6 +58,12 @@ def test_text_after_user_defined_chat_markers(convert):
         model.chat([user("the fox")], 1)
     assert reads[0][0] == theirs.encode("<|user|>the fox<|eot|><|assistant|>")
     assert model.encode_chat([user("the<|eot|>")])[0].count(theirs.piece_to_id("<|eot|>")) == 1
+
+
+def test_user_defined_pieces_are_not_normalised(convert):
+    theirs = train_sentencepiece(model_type="bpe", user_defined_symbols=["\n", "<｜end｜>"])
+    text = "the\n fox<｜end｜>｜\n\nowl"
+    assert convert(theirs).tokenizer.encode(text) == theirs.encode(text)
 
 
 def extended(pieces):

@@ -72,6 +72,7 @@ STATED = {
     "in a part": lambda: with_part(Plain(512), context_length=WINDOW),
     "a tensor in a config with a short name": lambda: Plain(512, c={"block_size": torch.tensor(WINDOW)}),
     "beside vague names": lambda: Plain(512, block_size=WINDOW, window_size=8, config={"max_length": 20}),
+    "not a config class's default": lambda: variant(config_class=type("Defaults", (), {"block_size": 8}))(),
     "a generator over a list crops": Streams,
     "the smallest of several": lambda: Plain(512, max_seq_len=64, max_len=100, cfg={"n_ctx": WINDOW}),
     "forward crops": lambda: variant(forward=lambda self, ids: Plain.forward(self, ids[:, -WINDOW:]))(512),

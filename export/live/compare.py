@@ -61,7 +61,8 @@ class Pair:
         ):
             theirs = time_first
             errors = other
-        reach = 1 + ids.size(1) / 256 if self.model.pos is None else 1  # float32 rounds rotary angles too
+        span = 256 if self.rounded_turns is None else 16  # float32 rounds rotary angles too, and measured ones more
+        reach = 1 + ids.size(1) / span if self.model.pos is None else 1
         tolerance = ROUNDING * max(1, float(alike.abs().max())) * reach
         explained = 0.0 if ours is alike else float(distances(ours, alike).max())
         sample = Sample(ids, positions, columns, theirs, tolerance + 4 * explained)  # other inputs may move further

@@ -15,7 +15,7 @@ from .refusal import ForwardFails, Refusal
 from .subject import Subject
 
 BATCH = 3
-OWN_TEXT = 512  # tokens, which are repeated to fill a window
+OWN_TEXT = 512  # tokens, at the end of a full window
 MOST_NATS = 0.02
 ROW = 128  # tokens, at most, in a batch and in the sweep over the ids
 
@@ -55,19 +55,21 @@ def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     scope = f"on every id, on inputs of {lengths} tokens, " + ("and on a batch" if batch > 1 else "one at a time")
     notes = []
     if pair.rounded_turns is not None:
-        comparisons.append(on_its_own_text(subject, pair, sweep.padding))
+        on_text, nats = on_its_own_text(subject, pair, sweep.padding)
+        comparisons.append(on_text)
         error = max(float(comparison.errors.max()) for comparison in comparisons)
-        notes.append(f"your rotary positions are rounded, and the folder's exact; with yours it is within {error:.2g}")
+        notes.append(f"your rotary positions are rounded, and the folder's exact; with yours it is within {error:.2g},")
+        notes.append(f"and exact ones move its predictions by {nats:.2g} nats a token (at most {MOST_NATS})")
     return Evidence([comparison.sample for comparison in (*comparisons, worst)], scope, notes, sorted(sweep.padding))
 
 
-def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> Comparison:
+def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:
     """Rounded rotary positions matter far more on text than on random ids. They must cost the predictions little."""
     model = pair.model
     first = subject.ids(1, 1)
     text = model.generate(first, min(model.block_size, OWN_TEXT) - 1, 1.0, generator=subject.generator)[0]
     text = text.masked_fill(torch.isin(text, torch.tensor(padding, dtype=torch.int64)), int(first))
-    text = text.repeat(model.block_size // len(text) + 1)[: model.block_size]
+    text = torch.cat([subject.ids(model.block_size - len(text)), text])
     comparison = pair.require_agreement(text)
     last = slice(-OWN_TEXT, None)
     theirs = pair.run(text, keep=last).log_softmax(1)
@@ -77,7 +79,7 @@ def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> Compari
             f"half precision has rounded its rotary positions so far that exact ones predict otherwise, by {nats:.2g} "
             "nats a token. If it was trained with them in float32, export it before it is cast"
         )
-    return comparison
+    return comparison, nats
 
 
 def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evidence:

@@ -67,7 +67,10 @@ def stated_numbers(holder: Any, depth: int) -> Iterator[tuple[list[str], int]]:
                 yield [name], operator.index(value)
         except Exception:  # it is no integer, or a property that fails
             continue
-        if not (is_a_length or isinstance(value, nn.Module | Tensor | str) or inspect.isroutine(value)):
+        is_only_defaults = isinstance(value, type) and name not in held  # as transformers' config_class
+        if not (
+            is_a_length or is_only_defaults or isinstance(value, nn.Module | Tensor | str) or inspect.isroutine(value)
+        ):
             yield from (([name, *path], number) for path, number in stated_numbers(value, depth - 1))
 
 

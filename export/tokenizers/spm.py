@@ -5,6 +5,8 @@ import graphlib
 import itertools
 import json
 import random
+import re
+import unicodedata
 from typing import Any
 
 from modeling_tinyllm import Tokenizer
@@ -13,7 +15,7 @@ from ..optional import optional
 from .check import Difference, checked
 from .spec import Spec, build, replacing, sequence
 
-UNKNOWN, CONTROL = 2, 3  # types of piece
+UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # types of piece
 APART = "\x01\x03\x02\x04"
 
 
@@ -36,12 +38,20 @@ def from_sentencepiece(proto: bytes) -> Tokenizer:
     converted.add_special_tokens([piece.piece for piece in model.pieces if piece.type in (UNKNOWN, CONTROL)])
 
     spec = json.loads(converted.to_str())
-    spec["normalizer"] = mend_normalizer(spec["normalizer"]["normalizers"], theirs)
+    user_defined = [piece.piece for piece in model.pieces if piece.type == USER_DEFINED]
+    spec["normalizer"] = mend_normalizer(spec["normalizer"]["normalizers"], theirs, user_defined)
     ties = [] if is_unigram else order_ties(spec["model"], scores)
     roles = {"bos": theirs.bos_id(), "eos": theirs.eos_id(), "unk": theirs.unk_id(), "pad": theirs.pad_id()}
     named = {f"{role}_token": theirs.id_to_piece(i) for role, i in roles.items() if i >= 0}
+    tokenizer = build(spec, named)
+
+    def encode(text: str) -> list[int]:
+        """The same pieces in another order, as .. and . in ..., score the same. Rounding picks one in each library."""
+        ids = theirs.encode(text)
+        return ours if is_unigram and sorted(ours := tokenizer.encode(text)) == sorted(ids) else ids
+
     try:
-        return checked(build(spec, named), theirs.encode, ties)
+        return checked(tokenizer, encode, ties)
     except Difference as difference:
         if not ties:
             raise
@@ -49,13 +59,22 @@ def from_sentencepiece(proto: bytes) -> Tokenizer:
         raise ValueError(f"{difference}. {cause}") from None
 
 
-def mend_normalizer(steps: list[Spec], theirs: Any) -> Spec | None:
+def mend_normalizer(steps: list[Spec], theirs: Any, user_defined: list[str]) -> Spec | None:
     """tokenizers looks up a letter with its accents as a whole, and loses what the table does not match. So the table
-    gets the characters one by one, kept apart by control characters that go afterwards, and NFC joins them again."""
-    if steps[:1] and steps[0]["type"] == "Precompiled" and theirs.normalize("e\u0301").endswith("é"):
+    gets the characters one by one, kept apart by control characters that go afterwards, and NFC joins them
+    again. User-defined pieces, such as a newline, pass the table under other names."""
+    if not steps or steps[0]["type"] != "Precompiled":
+        return sequence("normalizers", steps)
+    table = steps[:1]
+    if theirs.normalize("e\u0301").endswith("é"):
         apart = replacing(r"(?<=[\s\S])(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
-        steps = [apart, steps[0], replacing(APART, ""), {"type": "NFC"}, *steps[1:]]
-    return sequence("normalizers", steps)
+        table = [apart, *table, replacing(APART, ""), {"type": "NFC"}]
+    exposed = [
+        piece for piece in user_defined if not piece.isprintable() or unicodedata.normalize("NFKC", piece) != piece
+    ]
+    for n, piece in enumerate(sorted(exposed, key=len)):
+        table = [replacing(re.escape(piece), chr(0x100000 + n)), *table, replacing(chr(0x100000 + n), piece)]
+    return sequence("normalizers", [*table, *steps[1:]])
 
 
 def order_ties(model: Spec, scores: dict[str, float]) -> list[str]:
