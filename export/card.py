@@ -49,7 +49,7 @@ def example_prompt(tokenizer: Tokenizer, wanted: str) -> str:
     return max(texts, key=lambda text: (text.isalpha(), bool(text.strip())))
 
 
-def describe_proof(max_error: float | None, padding: list[int]) -> str:
+def describe_proof(max_error: float, padding: list[int]) -> str:
     claims = f" As exported, its logits were within {max_error:.2g} of the trained model's."
     if ids := ", ".join(map(str, padding)):
         claims += f" That model skipped the id {ids} as padding, which this one reads as a token: leave it out."

@@ -13,7 +13,7 @@ from modeling_tinyllm import TinyLM
 from .report import Facts
 
 ROUNDING = 1e-5  # of the largest logit, in float32
-ROUNDINGS = 12  # in half precision: so many times its machine epsilon
+ROUNDINGS = 12  # of weights to half precision: so many times its machine epsilon
 
 
 class Sample(NamedTuple):
@@ -37,6 +37,7 @@ class Evidence:
     scope: str
     notes: list[str]
     padding: list[int]  # ids that its attention skips, and ours does not
+    own_error: float = 0.0  # against its logits in its own precision, where that is not float32
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,14 @@ class Proof(NamedTuple):
     tolerance: float | None = None
 
 
-def rounding_tolerance(logits: Tensor, dtype: torch.dtype) -> float:
-    return max(ROUNDING * 10, ROUNDINGS * torch.finfo(dtype).eps) * max(1, float(logits.abs().max()))
+def rounding_tolerance(logits: Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS) -> float:
+    return max(ROUNDING * 10, roundings * torch.finfo(dtype).eps) * max(1, float(logits.abs().max()))
 
 
-def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype) -> bool:
+def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS) -> bool:
     """Also without what all of a position's logits share, which changes no probability and could excuse any error."""
     pairs = [(exact, rounded), (exact - exact.mean(-1, keepdim=True), rounded - rounded.mean(-1, keepdim=True))]
-    return all((a - b).abs().max() <= rounding_tolerance(a, dtype) for a, b in pairs)
+    return all((a - b).abs().max() <= rounding_tolerance(a, dtype, roundings) for a, b in pairs)
 
 
 def load_through_own_file(folder: Path) -> Any:

@@ -89,7 +89,9 @@ def write(conversion: Conversion, out: Path, inputs: list[Path], options: Option
         if "onnx" in add_ons:
             facts["onnx"] = add_onnx(stage, TinyLM.from_pretrained(stage))
         old_card = read_text(out / CARD) if (out / CARD).is_file() and (out / CARD).stat().st_size else None
-        claims = describe_proof(proof.max_error, conversion.evidence.padding) if conversion.evidence else ""
+        claims = ""
+        if evidence := conversion.evidence:
+            claims = describe_proof(max(proof.max_error or 0, evidence.own_error), evidence.padding)
         card = model_card(model, options.license, add_ons, None if is_onto_itself(out, inputs) else claims, old_card)
         if card != old_card:
             (stage / CARD).write_text(card, "utf-8")

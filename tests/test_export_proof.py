@@ -452,6 +452,17 @@ def test_rotary_positions_that_are_rounded_past_recognition(tmp_path):
     assert "export it before it is cast" in refusal(model, tmp_path)
 
 
+def test_positions_that_forward_counts_in_half_precision(tmp_path):
+    def turns(self, T):
+        angles = torch.arange(T).type_as(self.speeds)[:, None] * self.speeds
+        return angles.cos(), angles.sin()
+
+    model = type("Counts", (Rotary,), {"turns": turns})(block_size=1024).bfloat16()
+    model.layers[0].qkv.weight.data *= 3
+    model.head.weight.data *= 3
+    assert "counts positions in too few bits" in refusal(model, tmp_path)
+
+
 def test_float64_with_its_own_least_number_for_a_mask(tmp_path):
     model = variant(embed=lambda self, ids: Plain.embed(self, ids).clamp(min=torch.finfo(self.ln.weight.dtype).min))()
     assert_exports(model.double(), tmp_path, Plain())

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from modeling_tinyllm import Tokenizer
 
@@ -17,6 +18,7 @@ from .subject import Subject
 BATCH = 3
 OWN_TEXT = 512  # tokens, at the end of a full window
 MOST_NATS = 0.02
+OWN_ROUNDINGS = 24  # machine epsilons, where every step rounds and not only the weights
 ROW = 128  # tokens, at most, in a batch and in the sweep over the ids
 
 
@@ -63,18 +65,27 @@ def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     return Evidence([comparison.sample for comparison in (*comparisons, worst)], scope, notes, sorted(sweep.padding))
 
 
-def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:
-    """Rounded rotary positions matter far more on text than on random ids. They must cost the predictions little."""
-    model = pair.model
+def own_text(subject: Subject, pair: Pair, length: int, padding: list[int]) -> Tensor:
+    """Random ids, and then a text that the model writes: half precision matters far more on text."""
     first = subject.ids(1, 1)
-    text = model.generate(first, min(model.block_size, OWN_TEXT) - 1, 1.0, generator=subject.generator)[0]
+    text = pair.model.generate(first, min(length, OWN_TEXT) - 1, 1.0, generator=subject.generator)[0]
     text = text.masked_fill(torch.isin(text, torch.tensor(padding, dtype=torch.int64)), int(first))
-    text = torch.cat([subject.ids(model.block_size - len(text)), text])
+    return torch.cat([subject.ids(length - len(text)), text])
+
+
+def divergence(theirs: Tensor, ours: Tensor) -> float:
+    """How far apart the predictions of the last positions' logits are, in nats a token."""
+    theirs, ours = (logits[-OWN_TEXT:].log_softmax(1) for logits in (theirs, ours))
+    return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+
+
+def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:
+    """Rounded rotary positions must cost the predictions little."""
+    text = own_text(subject, pair, pair.model.block_size, padding)
     comparison = pair.require_agreement(text)
     last = slice(-OWN_TEXT, None)
-    theirs = pair.run(text, keep=last).log_softmax(1)
-    ours = replace(pair, rounded_turns=None).run(text, keep=last).log_softmax(1)
-    if (nats := float((theirs.exp() * (theirs - ours)).sum(1).mean())) > MOST_NATS:
+    nats = divergence(pair.run(text, keep=last), replace(pair, rounded_turns=None).run(text, keep=last))
+    if not nats <= MOST_NATS:
         raise Refusal(
             f"half precision has rounded its rotary positions so far that exact ones predict otherwise, by {nats:.2g} "
             "nats a token. If it was trained with them in float32, export it before it is cast"
@@ -86,7 +97,8 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
     """The proof computes in float32. This is the model as its author runs it, with autocast if it needs that."""
     dtype = max(subject.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
     name = str(dtype).removeprefix("torch.")
-    ids = subject.ids(1, row_length(subject, pair.model.block_size))
+    window = pair.model.block_size
+    ids = own_text(subject, pair, window if subject.takes_one_length else min(window, 2 * OWN_TEXT), evidence.padding)
     as_it_is = replace(pair.author, in_float32=False)
     device = next(as_it_is.model.parameters()).device
     try:
@@ -97,16 +109,24 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
             theirs, positions = as_it_is.logits(ids, pair.table)
     if theirs is None:
         return replace(evidence, notes=[*evidence.notes, f"your forward ran in float32; in {name} it fails here"])
-    alike = pair.run(ids[0])[positions]
-    error = float((theirs - pair.model(ids)[0, positions]).abs().max())
-    if not is_within_rounding(alike, theirs, dtype):
+
+    alike = pair.run(ids)[positions]
+    ours = pair.model(ids[None])[0, positions]
+    error = float((theirs - ours).abs().max())
+    nats = divergence(theirs, alike)
+    most_nats = MOST_NATS + 2 * divergence(alike.to(dtype).float(), alike)  # GPT-2's logits, near -100, keep few digits
+    if not (is_within_rounding(alike[:ROW], theirs[:ROW], dtype, OWN_ROUNDINGS) and nats <= most_nats):
         raise Refusal(
-            f"in {name}, forward's logits are {error:.2g} from its own in float32, which is more than rounding: "
-            "it overflows, or computes something else there"
+            f"in {name}, forward's logits are {error:.2g} from its own in float32, and its predictions {nats:.2g} nats "
+            "a token, which is more than rounding: it overflows, or counts positions in too few bits. If it was "
+            "trained in float32, export it before it is cast"
         )
-    tolerance = rounding_tolerance(alike, dtype) + float((alike - pair.model(ids)[0, positions]).abs().max())
-    note = f"your forward ran in float32 for that; in {name} it is within {error:.2g} (tolerance {tolerance:.2g})"
-    return replace(evidence, notes=[*evidence.notes, note])
+    tolerance = rounding_tolerance(alike, dtype, OWN_ROUNDINGS) + float((alike - ours)[:ROW].abs().max())
+    early = float((theirs - ours)[:ROW].abs().max())
+    notes = [f"your forward ran in float32 for that; in {name} it is within {early:.2g} (tolerance {tolerance:.2g})"]
+    if len(theirs) > ROW:
+        notes.append(f"on {ROW} tokens, and on {len(ids)} within {error:.2g} and {nats:.2g} nats a token")
+    return replace(evidence, notes=evidence.notes + notes, own_error=error)
 
 
 def check_padding_is_no_text(padding: list[int], tokenizer: Tokenizer) -> None:
