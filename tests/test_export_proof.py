@@ -416,7 +416,7 @@ def test_a_rotary_model_in_half_precision(tmp_path, case, dtype, is_cast_back):
         model.float()
     report = export(model, tmp_path)
     ours = TinyLM.from_pretrained(tmp_path)
-    assert report.max_error <= report.tolerance <= stated_tolerance(report) * 1.05 < 0.7
+    assert report.max_error <= report.tolerance <= stated_tolerance(report) * 1.05 < 160 * torch.finfo(dtype).eps
     assert largest_difference(ours, model) < 2 * stated_tolerance(report)
     for parameter in exact.parameters():
         parameter.data = parameter.to(dtype).float()

@@ -112,6 +112,18 @@ def test_int8_bears_a_few_huge_inputs(tmp_path, tokenizer):
     assert fast.score(TEXT).logprobs == pytest.approx(exact.logprobs, abs=0.3)
 
 
+def test_int8_bears_huge_inputs_inside_a_block(tmp_path, tokenizer):
+    fast, plain = twins(tmp_path, tokenizer, "int8", **WIDE)
+    exact = np.array(plain.score(TEXT).logprobs)
+    usual_error = abs(fast.score(TEXT).logprobs - exact).mean()
+    layer = fast.blocks.layers[0]
+    with torch.no_grad():  # the same function, with an input in every 50 that is 100 times the rest
+        layer.norm2.weight[::50] *= 100
+        layer.norm2.bias[::50] *= 100
+        layer.linear1.weight[:, ::50] /= 100
+    assert abs(fast.score(TEXT).logprobs - exact).mean() < 1.5 * usual_error
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_model_that_has_run_can_be_copied(clone):
     model = scramble(TinyLM(300, 32, 4, 2, 64, 16))
