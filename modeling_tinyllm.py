@@ -2490,7 +2490,7 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
     try:
         yield stage
         folder.mkdir(exist_ok=True)
-        with locked(folder):
+        with locked(folder, stage):
             finish_save(folder)  # one that was killed
             if check:
                 check(folder, stage)
@@ -2500,14 +2500,19 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, stage: Path) -> Iterator[None]:
     import filelock  # which comes with torch
 
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(filelock.FileLock(folder / LOCK))
-        except (NotImplementedError, OSError):  # some network file systems have no locks of their own
-            stack.enter_context(filelock.SoftFileLock(folder / f"{LOCK}-soft"))
+    try:
+        with filelock.FileLock(stage / LOCK, timeout=0):  # nobody else wants this one
+            lock: filelock.BaseFileLock = filelock.FileLock(folder / LOCK)
+    except (NotImplementedError, OSError):  # some network file systems have no locks of their own
+        lock = filelock.SoftFileLock(folder / f"{LOCK}-soft")
+    (stage / LOCK).unlink(missing_ok=True)
+    with lock:
+        while not Path(lock.lock_file).exists():  # the last holder removed it as we took it
+            lock.release()
+            lock.acquire()
         try:
             yield
         finally:

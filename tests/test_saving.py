@@ -126,13 +126,31 @@ def test_where_modes_cannot_be_set_nor_full_folders_renamed(old_folder, monkeypa
     assert which_model(old_folder) == "new" and set(os.listdir(old_folder)) == FOUR
 
 
-def test_where_files_cannot_be_locked(old_folder, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EAGAIN])  # an old filelock takes any for the last
+def test_where_files_cannot_be_locked(old_folder, monkeypatch, code):
+    tries = iter(range(20))
+
     def refuse(*args):
-        raise OSError(errno.ENOLCK, "No locks available")
+        assert next(tries, None) is not None, "it would wait for ever"
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
     another_model().save_pretrained(old_folder)
     assert which_model(old_folder) == "new" and set(os.listdir(old_folder)) == FOUR
+
+
+def test_a_lock_on_a_file_that_the_last_save_removed_does_not_count(old_folder, monkeypatch):
+    fcntl, lock, removed, is_locked = pytest.importorskip("fcntl"), old_folder / ".tinyllm-lock", [], []
+
+    def late(*args, flock=fcntl.flock):
+        if lock.exists() and not removed:
+            removed.append(lock.unlink())
+        flock(*args)
+
+    monkeypatch.setattr(fcntl, "flock", late)
+    monkeypatch.setattr(os, "fsync", lambda file: is_locked.append(lock.exists()))
+    another_model().save_pretrained(old_folder)
+    assert removed and set(is_locked) == {True}
 
 
 def test_a_save_into_a_folder_of_links_stands_alone(model, folder, tmp_path):
