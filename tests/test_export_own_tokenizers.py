@@ -22,6 +22,7 @@ from home_made import (
 )
 
 from export import export
+from export.tokenizers.guesses import WORD_SPLITS, word_ends
 from modeling_tinyllm import TinyLM
 
 
@@ -93,6 +94,13 @@ def test_the_ids_and_the_text_are_the_authors(convert, tmp_path, kind, as_a_pair
         assert ours.encode(text) == (ids := theirs.encode(text)) == library.encode(text).ids
         if "token by token" not in kind:
             assert ours.decode(ids, skip_special_tokens="bos" in kind) == theirs.decode(ids)
+
+
+@pytest.mark.parametrize("pattern", [*WORD_SPLITS, r"\w+|\S", r"[a-z]+|\d|[.,!]+"])
+def test_word_ends_need_nothing_of_one_regex_engine(pattern):
+    for text in texts():
+        assert [m.end() for m in re.finditer(word_ends(pattern), text)] == [m.end() for m in re.finditer(pattern, text)]
+    assert not word_ends(pattern + r"(?:'\w+)?")
 
 
 def test_what_the_vocabulary_lacks_goes_as_in_the_source(convert):

@@ -18,6 +18,7 @@ SPLITS += [r"\w+|\W", r"\w+|[^\w\s]|\s+", r"\w+|\W+"]
 WORD_SPLITS = [r"\S+", r"\w+|[^\w\s]", r"\w+", r"[^ ]+", r"[\w']+|[^\w\s]"]
 PYTHONS_CLASSES = {"w": r"[\p{L}\p{N}_]", "W": r"[^\p{L}\p{N}_]", "s": r"[\s\x1c-\x1f]", "S": r"[^\s\x1c-\x1f]"}
 LIKE_A_PATTERN = re.compile(r"\\[spwdSW]|\[.+\][+*]|\[\^")
+CLASS_OR_RUN = re.compile(r"(\\[dswDSW]|\\p\{\w+\}|\[(?:\\.|[^][\\]|\[[^][]*\])+\])(\+?)")
 LOWERCASE: Spec = {"type": "Lowercase"}
 STRIP: Spec = {"type": "Strip", "strip_left": True, "strip_right": True}
 PUNCTUATION = string.punctuation + "\n\t\r…–—‘’“”"
@@ -125,14 +126,31 @@ def word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     vocab = {token.replace(" ", END): i for token, i in vocab.items()}
     decoder = sequence("decoders", [replacing(END, " "), FUSE, replacing(r" \z", "")])
     for pattern in patterns(pieces, WORD_SPLITS):
-        for merges in merge_lists(pieces, vocab, list) if END in vocab else ():
+        ends = word_ends(pattern)
+        for merges in merge_lists(pieces, vocab, list) if ends and END in vocab else ():
             model = {"type": "BPE", "vocab": vocab, "merges": merges}
-            marking = replacing(rf"(?:{pattern})\K", END)
+            marking = replacing(ends, END)
             splitter = splitting(rf"[^\s{END}]+{END}")
             yield {"model": model, "normalizer": marking, "pre_tokenizer": splitter, "decoder": decoder}
         for merges in merge_lists(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)):
             model = {"type": "BPE", "vocab": vocab, "merges": merges, "end_of_word_suffix": END}
             yield {"model": model, "pre_tokenizer": splitting(pattern), "decoder": decoder}
+
+
+def word_ends(pattern: str) -> str:
+    """The places where its matches end, if each is a run of one class or one character of it, and otherwise nothing.
+
+    `\\K` would serve for any pattern, but tokenizers 1.0 skips the character after it.
+    """
+    ends: list[str] = []
+    no_earlier_class = ""
+    for choice in pattern.split("|"):
+        if not (found := CLASS_OR_RUN.fullmatch(choice)):
+            return ""
+        member, is_run = found.groups()
+        ends.append(f"{no_earlier_class}(?<={member})" + (f"(?!{member})" if is_run else ""))
+        no_earlier_class += f"(?<!{member})"
+    return "|".join(ends)
 
 
 def words(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
