@@ -2535,7 +2535,7 @@ def replace_files(folder: Path, stage: Path) -> None:
     if len(changed) < 2 and not any(name.endswith(GONE) for name in changed):
         return move_files(changed, stage, folder)
     for old in filter(Path.exists, map(folder.joinpath, changed)):
-        old.replace(old)  # on Windows this fails for a file in use, while there is still time to stop
+        os.replace(old, old)  # on Windows this fails for a file in use, while there is still time to stop
     try:
         move_files({*changed, CONFIG}, stage, folder / PENDING)
         with contextlib.suppress(OSError):  # it gets a second try
@@ -2565,7 +2565,7 @@ def finish_save(folder: Path) -> None:
 def move_files(names: Iterable[str], source: Path, target: Path) -> None:
     for name in sorted(names, key=lambda name: (name == CONFIG, name != MODEL_FILE)):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).replace(target / name)
+        os.replace(source / name, target / name)
 
 
 def files_in(folder: Path) -> list[str]:

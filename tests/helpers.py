@@ -107,6 +107,7 @@ def train_bpe(vocab_size=300, specials=SPECIALS, full_alphabet=True, prefix_spac
 
 
 def train_sentencepiece(text=TEXT, **settings):
+    pytest.importorskip("transformers")  # which export converts it with
     sentencepiece, proto = pytest.importorskip("sentencepiece"), io.BytesIO()
     settings = {"vocab_size": 400, "hard_vocab_limit": False, "minloglevel": 2, "character_coverage": 1.0} | settings
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(text.split("\n")), model_writer=proto, **settings)

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from reference import attend, scramble
@@ -93,8 +94,7 @@ class Rotary(Plain):
 
 
 def transformers_model(family, **settings):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": D, "num_hidden_layers": 2, "num_attention_heads": H, "max_position_embeddings": 24}
     sizes |= {"vocab_size": V, "intermediate_size": 48, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
     config = getattr(transformers, f"{family}Config")(**sizes | settings)

@@ -69,6 +69,12 @@ def test_the_legacy_format_with_a_namespace(export, twin):
     assert_same_logits(export(export.checkpoint), twin)
 
 
+def test_objects_on_a_torch_that_takes_no_stand_ins(export, twin, monkeypatch):
+    monkeypatch.delattr(torch.serialization, "get_unsafe_globals_in_checkpoint", raising=False)
+    checkpoint = {"model": twin.state_dict(), "args": argparse.Namespace(n_head=4)}
+    assert "argparse.Namespace object: upgrade torch" in export.refusal(checkpoint, "--trust-checkpoint")
+
+
 def test_pruning_masks_are_applied(export, twin):
     torch.nn.utils.prune.l1_unstructured(twin.blocks.layers[0].linear1, "weight", 0.5)
     assert_same_logits(export(twin.state_dict(), "--n-head", 4), twin, 1e-5)
