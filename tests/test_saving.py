@@ -280,7 +280,7 @@ def test_a_pruned_model_is_saved_as_it_computes(model, tmp_path, part):
     model.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "run.pt")
     assert_same_logits(TinyLM.from_pretrained(tmp_path), model, 1e-5)
-    assert_same_logits(TinyLM.from_checkpoint(tmp_path / "run.pt"), model, 1e-5)
+    assert_same_logits(TinyLM.from_checkpoint(tmp_path / "run.pt", trust=True), model, 1e-5)
 
 
 def test_code_that_a_person_appended_to_the_file_is_saved(folder):
