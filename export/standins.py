@@ -40,7 +40,6 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
     """
     stand_ins: dict[str, Any] = {}
     containers: set[str] = set()
-    can_stand_in = hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint")
 
     def get_attribute(owner: Any, attribute: str) -> Any:
         """A pickle reaches a nested class, a method or a function of torch's through getattr."""
@@ -62,13 +61,14 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
             cause = str(error.__cause__)
             unknown = re.search(r"GLOBAL ([\w.]+) was not", cause)
             unfilled = re.search(r"Can only (SETITEM|append|extend).*? got <class 'standin\.(.+?)'>", cause)
-            if unknown and can_stand_in:
+            if unknown and not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+                advice = "upgrade torch, so that it opens without running"
+                raise ValueError(f"{path} holds a {unknown[1]} object: {advice}") from error
+            if unknown:
                 add(unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}")
             if unfilled and unfilled[2] not in containers:  # torch fills only real dicts and lists
                 containers.add(unfilled[2])
                 stand_ins[unfilled[2]] = stand_in_for(unfilled[2], OrderedDict if unfilled[1] == "SETITEM" else list)
             elif len(stand_ins) == len(allowed):
                 message = str(error).replace("trust=True (--trust-checkpoint)", "trust_checkpoint=True")
-                if unknown and not can_stand_in:
-                    message = f"{path} holds a {unknown[1]} object: upgrade torch, so that it opens without running"
                 raise ValueError(message) from error

@@ -125,14 +125,16 @@ def word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     """Each word gets a mark such as </w>, as a symbol of its own or as part of its last character."""
     vocab = {token.replace(" ", END): i for token, i in vocab.items()}
     decoder = sequence("decoders", [replacing(END, " "), FUSE, replacing(r" \z", "")])
+    apart = list(merge_lists(pieces, vocab, list)) if END in vocab else []
+    attached = list(merge_lists(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)))
     for pattern in patterns(pieces, WORD_SPLITS):
         ends = word_ends(pattern)
-        for merges in merge_lists(pieces, vocab, list) if ends and END in vocab else ():
+        for merges in apart if ends else ():
             model = {"type": "BPE", "vocab": vocab, "merges": merges}
             marking = replacing(ends, END)
             splitter = splitting(rf"[^\s{END}]+{END}")
             yield {"model": model, "normalizer": marking, "pre_tokenizer": splitter, "decoder": decoder}
-        for merges in merge_lists(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)):
+        for merges in attached:
             model = {"type": "BPE", "vocab": vocab, "merges": merges, "end_of_word_suffix": END}
             yield {"model": model, "pre_tokenizer": splitting(pattern), "decoder": decoder}
 
