@@ -90,14 +90,14 @@ class Uncached(Contestant):
         from safetensors.torch import load_file
 
         from modeling_tinyllm import SIZES
-        from tests.reference import Twin
+        from tests.support.reference import Twin
 
         config = json.loads((self.folder / "tinyllm/config.json").read_bytes())
         self.model = Twin(**{name: config[name] for name in SIZES}).eval()
         self.model.load_state_dict(load_file(self.folder / "tinyllm/model.safetensors"), strict=False)
 
     def generate(self, prompts: Prompts, count: int) -> Prompts:
-        from tests.reference import uncached
+        from tests.support.reference import uncached
 
         return uncached(self.model, left_padded(prompts)["ids"], count)[:, -count:].tolist()
 

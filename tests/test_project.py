@@ -55,7 +55,7 @@ for _ in range(60):
     optimizer.step()
 assert export(model, "my-model", tokenizer=chars).proved
 """
-    shutil.copy(ROOT / "tests/reference.py", tmp_path)
+    shutil.copy(ROOT / "tests/support/reference.py", tmp_path)
     python("-c", code, cwd=tmp_path, env={"PYTHONPATH": str(site)})
     written = python("my-model/modeling_tinyllm.py", "the quick", "-n", 21, "--temperature", 0, cwd=tmp_path).stdout
     assert written == "the quick brown fox jumps over\n"

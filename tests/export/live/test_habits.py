@@ -193,7 +193,7 @@ print(proved, bool(reduced), flush=True)
 os._exit(0)  # tearing gloo down can hang
 """
     assert (
-        python("-c", code, tmp_path, env={"PYTHONPATH": "tests", "GLOO_SOCKET_IFNAME": LOOPBACK}).stdout
+        python("-c", code, tmp_path, env={"PYTHONPATH": "tests/support", "GLOO_SOCKET_IFNAME": LOOPBACK}).stdout
         == "True True\n"
     )
 
@@ -224,7 +224,7 @@ def test_the_report_and_the_card_give_the_largest_error(tmp_path):
 
 
 def test_memory(tmp_path):
-    setup = "import sys; sys.path.append('tests'); from export import export; from reference import Twin\n"
+    setup = "import sys; sys.path.append('tests/support'); from export import export; from reference import Twin\n"
     setup += "model = Twin(8000, 512, 8, 8, 2048, 512)"
     growth = peak_growth(setup, "export(model, sys.argv[1])", tmp_path)
     assert growth < 2.5 * (tmp_path / "model.safetensors").stat().st_size

@@ -26,7 +26,7 @@ from torch import nn
 
 from modeling_tinyllm import TinyLM
 
-FORMAT_1 = "2285062"  # the commit that wrote tests/format_1
+FORMAT_1 = "2285062"  # the commit that wrote tests/support/format_1
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
@@ -86,8 +86,8 @@ def test_format_1_ignores_the_keys_of_format_2(model, folder):
 
 
 def test_a_folder_of_the_first_release_opens():
-    model = TinyLM.from_pretrained(ROOT / "tests/format_1")
-    expected = json.loads((ROOT / "tests/format_1/expected.json").read_bytes())
+    model = TinyLM.from_pretrained(ROOT / "tests/support/format_1")
+    expected = json.loads((ROOT / "tests/support/format_1/expected.json").read_bytes())
     assert model.score("the red fox.").logprobs == pytest.approx(expected["logprobs"], abs=1e-4)
     assert model.complete("the", 20, temperature=0) == expected["text"]
 

@@ -112,7 +112,9 @@ torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p i
 print("same", flush=True)
 os._exit(0)  # tearing gloo down can hang
 """
-    assert python("-c", code, env={"PYTHONPATH": "tests", "GLOO_SOCKET_IFNAME": LOOPBACK}).stdout.endswith("same\n")
+    assert python("-c", code, env={"PYTHONPATH": "tests/support", "GLOO_SOCKET_IFNAME": LOOPBACK}).stdout.endswith(
+        "same\n"
+    )
 
 
 class Doubled(nn.Module):

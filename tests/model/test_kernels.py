@@ -6,17 +6,17 @@ import warnings
 
 import pytest
 import torch
-from helpers import IDS, ROOT, TEXT, WIDE, python, tiny
+from helpers import IDS, SUPPORT, TEXT, WIDE, python, tiny
 
 from modeling_tinyllm import TinyLM
 
 PARITY = ["-m", "pytest", "-q", "-W", "error", "-m", "parity"]
-PARITY += ["tests/test_generate.py", "tests/test_score.py", "tests/test_kernels.py"]
+PARITY += [f"tests/model/test_{name}.py" for name in ("generate", "score", "kernels")]
 needs_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="x86 kernels")
 
 
 def test_parity_without_the_private_kernels():
-    assert "passed" in python(*PARITY, "-p", "without_kernels", env={"PYTHONPATH": str(ROOT / "tests")}).stdout
+    assert "passed" in python(*PARITY, "-p", "without_kernels", env={"PYTHONPATH": str(SUPPORT)}).stdout
 
 
 def test_parity_on_avx2():

@@ -356,5 +356,6 @@ def test_the_file_pasted_into_a_notebook_cell(tmp_path, monkeypatch):
 
 def test_saves_and_loads_from_several_processes_never_mix(tmp_path):
     assert (
-        "mixes: 0" in python(ROOT / "tests/save_race.py", tmp_path / "model", 3, env={"PYTHONPATH": str(ROOT)}).stdout
+        "mixes: 0"
+        in python(ROOT / "tests/support/save_race.py", tmp_path / "model", 3, env={"PYTHONPATH": str(ROOT)}).stdout
     )

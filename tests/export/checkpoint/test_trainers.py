@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LOOPBACK, assert_same_logits, python
+from helpers import LOOPBACK, SUPPORT, assert_same_logits, python
 from reference import Twin, scramble
 
 from modeling_tinyllm import TinyLM
@@ -97,9 +97,7 @@ if __name__ == "__main__":
 
 def test_two_process_ddp_and_its_distributed_checkpoint(export, tmp_path):
     (tmp_path / "ddp.py").write_text(DDP)
-    python(
-        tmp_path / "ddp.py", tmp_path, env={"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": LOOPBACK}
-    )
+    python(tmp_path / "ddp.py", tmp_path, env={"PYTHONPATH": str(SUPPORT), "GLOO_SOCKET_IFNAME": LOOPBACK})
     twin = Twin()
     twin.load_state_dict(torch.load(tmp_path / "0.pt"))
     assert_same_logits(export(tmp_path / "1.pt", "--n-head", 4), twin)

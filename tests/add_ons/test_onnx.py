@@ -21,7 +21,8 @@ LARGE = {"vocab_size": 8000, "d_model": 512, "n_head": 8, "n_layer": 2, "d_ff": 
 
 
 def test_generation_text_and_scoring_pass_on_this_class_too():
-    files = [f"tests/test_{name}.py" for name in ("generate", "sampling", "text", "ends", "score", "results", "chat")]
+    files = [f"tests/model/test_{name}.py" for name in ("generate", "sampling", "text", "score", "results", "chat")]
+    files.append("tests/export/test_ends.py")
     assert "passed" in python("-m", "pytest", "-q", *files, env={"TINYLM_MODULE": "onnx_tinyllm"}).stdout
 
 

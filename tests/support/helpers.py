@@ -18,7 +18,8 @@ import modeling_tinyllm
 
 # What `tiny` and `scripted` build. test_onnx.py runs the tests of generation, text and scoring again on its class.
 TinyLM = importlib.import_module(os.environ.get("TINYLM_MODULE", "modeling_tinyllm")).TinyLM
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+SUPPORT = Path(__file__).parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 SPECIALS = ["<|endoftext|>", "<|user|>", "<|assistant|>", "<|eot|>"]
 SHAPE = {"vocab_size": 300, "d_model": 32, "n_head": 4, "n_layer": 2, "d_ff": 64, "block_size": 16}
