@@ -45,45 +45,31 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar, overload
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
+from typing_extensions import Unpack  # which comes with torch
 
 __version__ = "0.2.0"
 __all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
-# All that export and the add-ons may use besides. These names can change between releases.
-SHARED = {
-    "the network": ("ACTIVATIONS", "Block", "Network", "attention", "rotation"),
-    "another step": ("Batch", "CachedStep", "Options", "Row", "bind", "decode", "draw", "is_customised"),
-    "settings": ("as_list", "assemble", "describe", "end_setting", "find_settings", "near_misses", "settle"),
-    "tensors": ("apply_pruning", "check_range"),
-    "tokenizers": ("BYTE_OF", "HARNESS_CHAT", "ChatFormat", "check_fit", "merge_pairs", "named_tokens"),
-    "reading": ("local_folder", "locate", "read_checkpoint", "read_json", "read_text", "read_weights"),
-    "writing": ("files_in", "is_edited", "staged", "write_json", "write_model"),
-    "commands": ("main", "run_command"),
-}
 
 AnyPath = str | os.PathLike[str]
 Function = Callable[[Tensor], Tensor]
 State = dict[str, Tensor]
 Settings = Mapping[str, Any]
 Files = dict[str, bytes]
+Item = TypeVar("Item")
 
 # ==== 1. Configuration ====
 
-SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
-FORMAT_2_KEYS = ("norm", "norm_first", "norm_eps", "gated_mlp", "positions", "rope_theta")
 
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
-
-
-ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh, "silu": F.silu}
+def switch(formats: dict[Any, int]) -> Any:
+    """Its values, the default first, each with the oldest folder format that can say it. A pair spans numbers."""
+    return dataclasses.field(default=next(iter(formats)), metadata={"formats": formats})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,47 +82,58 @@ class Config:
     n_layer: int
     d_ff: int
     block_size: int
-    activation: str = "gelu"
-    final_norm: str = "rmsnorm"
-    tie_word_embeddings: bool = True
-    head_bias: bool = False
-    eos_token_id: int | list[int] | None = None
-    norm: str = "layernorm"  # in the blocks
-    norm_first: bool = True
-    norm_eps: float | None = None  # None: each kind of norm has its own
-    gated_mlp: bool = False
-    positions: str = "learned"
-    rope_theta: float = 10000.0
+    activation: str = switch({"gelu": 1, "relu": 1, "gelu_tanh": 1, "silu": 2})
+    final_norm: str = switch({"rmsnorm": 1, "layernorm": 1, "none": 2})
+    tie_word_embeddings: bool = switch({True: 1, False: 1})
+    head_bias: bool = switch({False: 1, True: 1})
+    eos_token_id: int | list[int] | None = None  # a list needs format 2
+    norm: str = switch({"layernorm": 1, "rmsnorm": 2})  # in the blocks
+    norm_first: bool = switch({True: 1, False: 2})
+    norm_eps: float | None = switch({None: 1, (0, 1): 2})  # None: each kind of norm has its own
+    gated_mlp: bool = switch({False: 1, True: 2})
+    positions: str = switch({"learned": 1, "rope": 2})
+    rope_theta: float = switch({10000.0: 1, (1, math.inf): 2})
 
     def __post_init__(self) -> None:
         for name in SIZES:
             check_integer(name, getattr(self, name), 1)
             object.__setattr__(self, name, int(getattr(self, name)))  # a NumPy integer is not JSON
+        for name, formats in SWITCHES.items():
+            check_switch(name, getattr(self, name), *formats)
         if self.d_model % self.n_head:
             raise ValueError(f"n_head must divide d_model, and {self.n_head} does not divide {self.d_model}")
-        check_choice("activation", self.activation, ACTIVATIONS)
-        check_choice("norm", self.norm, ("layernorm", "rmsnorm"))
-        check_choice("final_norm", self.final_norm, ("rmsnorm", "layernorm", "none"))
-        check_choice("positions", self.positions, ("learned", "rope"))
         if self.positions == "rope" and self.d_model // self.n_head % 2:
             raise ValueError(f"rotary positions need an even head size, not {self.d_model // self.n_head}")
-        check_number("rope_theta", self.rope_theta, 1)
-        check_number("norm_eps", self.norm_eps or 0, 0, 1)
-        for name in ("tie_word_embeddings", "head_bias", "norm_first", "gated_mlp"):
-            check_choice(name, getattr(self, name), (True, False))
-        for token in as_list(self.eos_token_id):
+        ends = as_list(self.eos_token_id)
+        for token in ends:
             check_integer("eos_token_id", token, 0, self.vocab_size - 1)
-        object.__setattr__(self, "eos_token_id", end_setting([*map(int, as_list(self.eos_token_id))], self.vocab_size))
+        object.__setattr__(self, "eos_token_id", pack_ends(map(int, ends), self.vocab_size))
 
     @property
     def format_version(self) -> int:
         """The oldest format that can say this."""
-        if self.activation == "silu" or self.final_norm == "none" or isinstance(self.eos_token_id, list):
-            return 2
-        return 2 if any(getattr(self, name) != getattr(Config, name) for name in FORMAT_2_KEYS) else 1
+        versions = [formats.get(getattr(self, name), max(formats.values())) for name, formats in SWITCHES.items()]
+        return max(*versions, 2 if isinstance(self.eos_token_id, list) else 1)
+
+
+SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
+SWITCHES = {field.name: field.metadata["formats"] for field in dataclasses.fields(Config) if field.metadata}
+FORMAT_VERSION = max(max(formats.values()) for formats in SWITCHES.values())
+
+
+def list_later_keys(version: int) -> list[str]:
+    """The switches that a format does not have."""
+    return [name for name, formats in SWITCHES.items() if min(list(formats.values())[1:]) > version]
 
 
 # ==== 2. Network: torch's own layers, for training ====
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
+
+
+ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh, "silu": F.silu}
 
 
 class Network(nn.Module):
@@ -162,7 +159,7 @@ class Network(nn.Module):
         self.tok = nn.Embedding(vocab_size, d_model)
         self.pos: Any = nn.Embedding(block_size, d_model) if config.positions == "learned" else None
         self.drop = nn.Dropout(dropout)
-        norm = None if config.final_norm == "none" else new_norm(config.final_norm, config)
+        norm = None if config.final_norm == "none" else make_norm(config.final_norm, config)
         self.blocks = nn.TransformerEncoder(Layer(config, dropout), n_layer, norm, enable_nested_tensor=False)
         self.head = nn.Linear(d_model, vocab_size, bias=config.head_bias)
         if config.tie_word_embeddings:
@@ -175,7 +172,7 @@ class Network(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
-        self._as_built = structure(self)
+        self._as_built = record_structure(self)
 
     def forward(self, ids: Tensor) -> Tensor:
         """Token ids (B, T) to the logits of each next token (B, T, vocab_size)."""
@@ -191,7 +188,8 @@ class Network(nn.Module):
         if self.pos is not None:
             x = x + self.pos(torch.arange(T, device=ids.device))
         x = self.drop(x)
-        return self.head(self.blocks(x, mask=causal_mask(T, x), is_causal=True))
+        x = self.blocks(x, mask=make_causal_mask(T, x), is_causal=True)
+        return self.head(x)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Mean cross-entropy of logits (B, T, vocab_size) against targets (B, T). A target of -100 is skipped."""
@@ -201,20 +199,20 @@ class Network(nn.Module):
 
 
 class Layer(nn.TransformerEncoderLayer):
-    """One block: attention, then an MLP."""
+    """Attention, then an MLP."""
 
     def __init__(self, config: Config, dropout: float) -> None:
-        sizes = (config.d_model, config.n_head, config.d_ff)
-        super().__init__(*sizes, dropout, ACTIVATIONS[config.activation], batch_first=True)
+        activation = ACTIVATIONS[config.activation]
+        super().__init__(config.d_model, config.n_head, config.d_ff, dropout, activation, batch_first=True)
         self.norm_first = config.norm_first
-        self.norm1 = new_norm(config.norm, config)
-        self.norm2 = new_norm(config.norm, config)
+        self.norm1 = make_norm(config.norm, config)
+        self.norm2 = make_norm(config.norm, config)
         self.self_attn.__class__ = Attention  # a new one would draw its weights again, and change what a seed gives
         if config.positions == "rope":
             self.self_attn.rope_theta = config.rope_theta  # type: ignore[assignment]
         if config.gated_mlp:
             self.linear1 = nn.Linear(config.d_model, 2 * config.d_ff)
-            self.activation = Gated(self.activation)
+            self.activation = Gated(activation)
 
     @property
     def activation_relu_or_gelu(self) -> int:
@@ -241,13 +239,13 @@ class Attention(nn.MultiheadAttention):
             return super().forward(query, *args, **options)
         if not options.get("is_causal") or options.get("key_padding_mask") is not None:
             raise ValueError("this attention takes only the causal mask: call the model, and pad on the right")
-        qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.num_heads, -1))
+        qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias)
+        q, k, v = split_heads(qkv, self.num_heads)
         if self.rope_theta:
-            positions = torch.arange(query.size(1), device=query.device)
-            qkv = rotation(positions, self.head_dim, self.rope_theta)(qkv)
-        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
-        mixed = attention(queries, keys, values, dropout=self.dropout if self.training else 0.0)
-        return self.out_proj(mixed.flatten(2)), None
+            rotate = make_rotation(torch.arange(q.size(2), device=q.device), self.head_dim, self.rope_theta)
+            q, k = rotate(q), rotate(k)
+        mixed = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
+        return self.out_proj(mixed), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,178 +259,345 @@ class Gated:
         return self.activation(gate) * up
 
 
-def new_norm(kind: str, config: Config) -> Any:
+def make_norm(kind: str, config: Config) -> Any:
     usual = 1e-5 if kind == "layernorm" else torch.finfo(torch.float32).eps  # whatever the model is cast to
     epsilon = usual if config.norm_eps is None else config.norm_eps
     return nn.LayerNorm(config.d_model, epsilon) if kind == "layernorm" else nn.RMSNorm(config.d_model, epsilon)
 
 
-def rotation(positions: Tensor, head_size: int, theta: float) -> Function:
-    """Rotary positions, for (B, T, 3, head, head size). A channel pairs with the one half a head further on."""
+def split_heads(qkv: Tensor, n_head: int) -> Sequence[Tensor]:
+    """(B, T, 3 * d_model) to queries, keys and values, each (B, head, T, head size)."""
+    B, T, _ = qkv.shape
+    return qkv.view(B, T, 3, n_head, -1).permute(2, 0, 3, 1, 4).unbind()
+
+
+def make_rotation(positions: Tensor, head_size: int, theta: float) -> Function:
+    """Rotary positions, for queries or keys. A channel pairs with the one half a head further on."""
     speeds = 1 / theta ** (torch.arange(0, head_size, 2, device=positions.device).float() / head_size)
-    turns = torch.arange(3, device=positions.device).view(3, 1, 1) < 2  # queries and keys do, values do not
-    angles = positions[..., None, None, None] * torch.cat([-speeds, speeds]) * turns
-    cos = angles.cos()
-    sin = angles.sin()
-    return lambda qkv: (qkv * cos + qkv.roll(head_size // 2, -1) * sin).to(qkv.dtype)
+    angles = positions[..., None, :, None] * torch.cat([-speeds, speeds])  # (B, 1, T, head size)
+    cos, sin = angles.cos(), angles.sin()
+    return lambda x: (x * cos + x.roll(head_size // 2, -1) * sin).to(x.dtype)
 
 
-def causal_mask(T: int, like: Tensor) -> Tensor:
+def make_causal_mask(T: int, like: Tensor) -> Tensor:
     return like.new_full((T, T), -math.inf).triu(1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
-    """Three of (B, head, T, head size) to one (B, T, head, head size). Without a mask it is causal."""
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
+    """Queries, keys and values to (B, T, d_model). Without a mask it is causal."""
     is_causal = mask is None
     if q.shape[2] == 1:  # the newest token sees all
         is_causal = False
     if q.is_mps:  # some releases are wrong there on views, and with is_causal in half precision
         q, k, v = (part.contiguous() for part in (q, k, v))
-        mask = causal_mask(q.size(2), q) if is_causal else mask
+        mask = make_causal_mask(q.size(2), q) if is_causal else mask
         is_causal = False
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)  # (B, head, T, head size)
+    return mixed.transpose(1, 2).flatten(2)
 
 
-# ==== 3. Decoding: the same network as one function, with a cache ====
+# ==== 3. Inference: the same network, written once for every back end ====
 
 
-class Block(NamedTuple):
-    """A layer as plain functions."""
+class Backend:
+    """One pass from ids to logits. A subclass supplies these operations, on its own kind of tensor."""
 
-    norm1: Function
-    qkv: Function
-    out: Function
-    norm2: Function
-    up: Function
-    activation: Function
-    down: Function
-    norm_first: bool = True
+    lookup: Callable[..., Any]
+    norm: Callable[..., Any]
+    linear: Callable[..., Any]
+    split_heads: Callable[..., Any]
+    rotate: Callable[..., Any]
+    attend: Callable[..., Any]
+    halve: Callable[..., Any]
+    activate: Callable[..., Any]
+    add: Callable[..., Any]
 
-    def run(self, x: Tensor, attend: Function, keep: Tensor | None = None) -> Tensor:
-        mixed = attend(self.qkv(self.norm1(x) if self.norm_first else x))  # (tokens, 3 * d_model) -> (tokens, d_model)
-        if keep is not None:
-            x = x[keep]
-            mixed = mixed[keep]
-        x = x + self.out(mixed)
-        if self.norm_first:
-            return x + self.mlp(self.norm2(x))
-        x = self.norm1(x)
-        return self.norm2(x + self.mlp(x))
+    def __init__(self, model: Any, positions: Any) -> None:
+        self.model = model
+        self.config: Config = model.config
+        self.positions = positions  # (B, T)
 
-    def mlp(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+    def run(self, ids: Any) -> Any:
+        x = self.embed(ids)  # (B, T, d_model)
+        for n, layer in enumerate(self.model.blocks.layers):
+            x = self.run_layer(n, layer, x)
+        if self.config.final_norm != "none":
+            x = self.norm(self.model.blocks.norm, x)
+        return self.linear(self.model.head, x)  # (B, T, vocab_size)
 
+    def embed(self, ids: Any) -> Any:
+        x = self.lookup(self.model.tok, ids)
+        if self.config.positions == "learned":
+            x = self.add(x, self.lookup(self.model.pos, self.positions))
+        return x
 
-class Weights(NamedTuple):
-    """A model's current weights, bound to their kernels for one call."""
-
-    config: Config
-    dtype: torch.dtype  # of the activations
-    tok: Tensor
-    pos: Tensor | None
-    blocks: list[Block]
-    norm: Function
-    head: Function
-
-
-def decode(
-    weights: Weights, ids: Tensor, positions: Tensor, cache: Tensor | None = None, keep: Tensor | None = None
-) -> Tensor:
-    """The logits (B * T, vocab_size) after ids (B, T) at `positions` (B, T), or just the rows of them in `keep`.
-
-    `cache` is (layer, key or value, B, head, position, head size), and ends at the furthest of the positions.
-    The new keys and values are written into it.
-    """
-    B, T = ids.shape
-    config = weights.config
-    x = F.embedding(ids, weights.tok)
-    if weights.pos is None:
-        rotate = rotation(positions, config.d_model // config.n_head, config.rope_theta)
-    else:
-        x = x + F.embedding(positions, weights.pos)
-    x = x.to(weights.dtype).view(B * T, -1)
-    mask = slots = None
-    if cache is not None and cache.size(4) > T and B * T > 1:
-        future = torch.arange(cache.size(4), device=ids.device) > positions.view(B, 1, T, 1)
-        mask = x.new_zeros(future.shape).masked_fill_(future, -math.inf)
-        slots = (torch.arange(B, device=ids.device).view(B, 1), positions)
-
-    def remember(store: Tensor, new: Tensor) -> Tensor:
-        if slots is None:  # every row ends where the cache does
-            store.narrow(3, -T, T).copy_(new)
+    def run_layer(self, n: int, layer: Any, x: Any) -> Any:
+        if self.config.norm_first:
+            x = self.add(x, self.run_attention(n, layer.self_attn, self.norm(layer.norm1, x)))
+            x = self.add(x, self.run_mlp(layer, self.norm(layer.norm2, x)))
         else:
-            store.permute(1, 3, 0, 2, 4).index_put_(slots, new.permute(1, 3, 0, 2, 4))
-        return store
+            x = self.norm(layer.norm1, self.add(x, self.run_attention(n, layer.self_attn, x)))
+            x = self.norm(layer.norm2, self.add(x, self.run_mlp(layer, x)))
+        return x
 
-    def attend(layer: int, qkv: Tensor) -> Tensor:
-        qkv = qkv.view(B, T, 3, config.n_head, -1)
-        if weights.pos is None:
-            qkv = rotate(qkv)
-        qkv = qkv.permute(2, 0, 3, 1, 4)  # (3, B, head, T, head size)
-        keys, values = (qkv[1:] if cache is None else remember(cache[layer], qkv[1:])).unbind()
-        return attention(qkv[0], keys, values, mask).reshape(B * T, -1)
+    def run_attention(self, n: int, attention: Any, x: Any) -> Any:
+        qkv = self.linear(attention, x)  # by its in_proj: (B, T, 3 * d_model)
+        q, k, v = self.split_heads(qkv)  # each (B, head, T, head size)
+        if self.config.positions == "rope":
+            q, k = self.rotate(q), self.rotate(k)
+        mixed = self.attend(n, q, k, v)  # (B, T, d_model)
+        return self.linear(attention.out_proj, mixed)
 
-    for layer, block in enumerate(weights.blocks):
-        is_last = layer == len(weights.blocks) - 1
-        x = block.run(x, functools.partial(attend, layer), keep if is_last else None)
-    return weights.head(weights.norm(x))
+    def run_mlp(self, layer: Any, x: Any) -> Any:
+        x = self.linear(layer.linear1, x)
+        if self.config.gated_mlp:
+            gate, up = self.halve(x)
+            x = self.activate(gate) * up  # (B, T, d_ff)
+        else:
+            x = self.activate(x)
+        return self.linear(layer.linear2, x)
+
+
+Kernels = Callable[[nn.Module], Function]  # what runs a norm or a linear layer
+
+
+class TorchBackend(Backend):
+    """Its tokens stand in one column, (B * T, width). Only those in `keep` go on after the last attention."""
+
+    def __init__(self, model: Any, positions: Tensor, kernels: Kernels, cache: Any = None, keep: Any = None) -> None:
+        super().__init__(model, positions)
+        self.kernels = kernels
+        self.cache: Cache | None = cache
+        self.keep: Tensor | None = keep
+        if self.config.positions == "rope":
+            self.rotate = make_rotation(positions, self.config.d_model // self.config.n_head, self.config.rope_theta)
+        self.activate = ACTIVATIONS[self.config.activation]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return super().embed(ids).flatten(0, 1).to(choose_dtype(self.model))
+
+    def lookup(self, table: nn.Embedding, ids: Tensor) -> Tensor:
+        return F.embedding(ids, table.weight)
+
+    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
+        return self.kernels(module)(x)
+
+    norm = linear
+
+    def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        return split_heads(qkv.view(*self.positions.shape, -1), self.config.n_head)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = None
+        if self.cache is not None:
+            k, v = self.cache.update(layer, k, v)
+            mask = self.cache.mask
+        mixed = attend(q, k, v, mask).flatten(0, 1)
+        is_last = layer == len(self.model.blocks.layers) - 1
+        return mixed[self.keep] if self.keep is not None and is_last else mixed
+
+    def halve(self, x: Tensor) -> Sequence[Tensor]:
+        return x.chunk(2, -1)
+
+    def add(self, x: Tensor, branch: Tensor) -> Tensor:
+        return (x if x.shape == branch.shape else x[self.keep]) + branch
+
+
+class Cache:
+    """The keys and values of some rows. Its store is (layer, key or value, B, head, position, head size)."""
+
+    def __init__(self, rows: list["Row"], allocate: Callable[[int, int], Any], spare: int = 256) -> None:
+        self.rows = list(rows)
+        self.allocate = allocate  # a store of zeros, for so many rows and positions
+        self.limit = max(row.longest for row in rows)
+        self.store = allocate(len(rows), min(self.limit, count_positions(rows) + spare))
+
+    def follow(self, rows: list["Row"]) -> None:
+        """Keep only these rows, in this order, with room for their windows."""
+        for place, row in enumerate(rows):
+            if row is not self.rows[place]:
+                self.store[:, :, place] = self.store[:, :, self.rows.index(row)]
+        self.rows = list(rows)
+        length = count_positions(rows)
+        if length > self.store.shape[4]:
+            old = self.store[:, :, : len(rows)]
+            self.store = self.allocate(len(rows), min(self.limit, 2 * length))
+            self.store[..., : old.shape[4], :] = old
+
+    def fill(self, other: "Cache") -> None:
+        places = [self.rows.index(row) for row in other.rows]
+        self.store[:, :, places, :, : other.store.shape[4]] = other.store
+
+    def expect(self, positions: Tensor, length: int) -> None:
+        """Get ready for tokens at these positions (B, T): whole windows, or each row's newest. All end by `length`."""
+        B, T = positions.shape
+        self.parts = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()
+        self.slots = positions.view(B, 1, T, 1).expand(B, self.store.size(3), T, self.store.size(5))
+        self.mask = None
+        if T == 1 and B > 1:
+            future = torch.arange(length, device=positions.device) > positions.view(B, 1, 1, 1)
+            self.mask = self.store.new_zeros(future.shape).masked_fill_(future, -math.inf)
+
+    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Take a layer's new keys and values, and give all that it has."""
+        keys = self.parts[2 * layer].scatter_(2, self.slots, k)
+        values = self.parts[2 * layer + 1].scatter_(2, self.slots, v)
+        return keys, values
+
+
+def allocate_store(model: Network, rows: int, length: int) -> Tensor:
+    config = model.config
+    shape = (len(model.blocks.layers), 2, rows, config.n_head, length, config.d_model // config.n_head)
+    return model.tok.weight.new_zeros(shape, dtype=choose_dtype(model))
+
+
+# ==== 4. The token loop ====
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """When a row's window moves, and when the row ends."""
+
+    block_size: int
+    slide: int
+    max_new_tokens: int
+    ends: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        check_integer("slide", self.slide, 1, self.block_size)
+        check_integer("max_new_tokens", self.max_new_tokens, 0)
+
+
+class Row:
+    """One sequence being written."""
+
+    def __init__(self, prompt: list[int], limits: Limits) -> None:
+        self.prompt = prompt
+        self.limits = limits
+        self.window = prompt[-limits.block_size :]  # what the model sees
+        self.longest = min(limits.block_size, len(prompt) + limits.max_new_tokens)  # that the window can get
+        self.is_cached = False  # whether the last step saw all of the window but its newest token
+        self.seen = set(prompt)
+        self.ids: list[int] = []  # the new tokens
+        self.logprobs: list[float] = []
+        self.finish_reason = "" if limits.max_new_tokens else "length"
+
+    def append(self, token: int) -> None:
+        self.ids.append(token)
+        self.seen.add(token)
+        self.window.append(token)
+        self.is_cached = len(self.window) <= self.limits.block_size
+        if not self.is_cached:  # it has to be read again, as every position in it changes
+            del self.window[: self.limits.slide]
+        if token in self.limits.ends:
+            self.finish_reason = "stop"
+        elif len(self.ids) == self.limits.max_new_tokens:
+            self.finish_reason = "length"
+
+
+Step = Callable[[list[Row]], Tensor]  # the logits of each row's next token, (B, vocab_size)
+
+
+def generate_tokens(step: Step, rows: list[Row], sampler: "Sampler", details: bool) -> Iterator[tuple[Row, int]]:
+    """Each row's tokens, round by round, until it has a `finish_reason`. The caller may give it one."""
+    live = [row for row in rows if not row.finish_reason]
+    while live:
+        logits = step(live)
+        logprobs = logits.float().log_softmax(1) if details else None
+        tokens = sampler.draw(logits, live, alone=len(rows) == 1)
+        for place, (row, token) in enumerate(zip(live, tokens, strict=True)):
+            row.append(token)
+            if logprobs is not None:
+                row.logprobs.append(float(logprobs[place, token]))
+            yield row, token
+        for place in reversed(range(len(live))):
+            if live[place].finish_reason:  # the last row takes its place, so that the cache moves little
+                live[place] = live[-1]
+                live.pop()
+
+
+class CachedStep:
+    """The step that reads a window once, and from then on only its newest token."""
+
+    def __init__(self, model: Network, kernels: Kernels, rows: list[Row]) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.device = model.tok.weight.device
+        self.cache = Cache(rows, functools.partial(allocate_store, model))
+
+    def __call__(self, rows: list[Row]) -> Tensor:
+        with torch.inference_mode(), disable_autocast(self.device):
+            self.cache.follow(rows)
+            unread = [row for row in rows if not row.is_cached]
+            if not unread:
+                return self.advance(rows)
+            logits = dict(zip(rows, self.advance(rows), strict=True)) if len(unread) < len(rows) else {}
+            for group in group_by_length(unread, lambda row: len(row.window)):
+                batch = make_batch([row.window for row in group], self.device)
+                cache = Cache(group, self.cache.allocate, spare=0)
+                logits.update(zip(group, self.read(batch, cache), strict=True))
+                self.cache.fill(cache)
+            return torch.stack([logits[row] for row in rows])
+
+    def read(self, batch: "Batch", cache: Cache) -> Tensor:
+        cache.expect(batch.positions, count_positions(cache.rows))
+        return TorchBackend(self.model, batch.positions, self.kernels, cache, batch.keep).run(batch.ids)
+
+    def advance(self, rows: list[Row]) -> Tensor:
+        ids = [[row.window[-1]] for row in rows]
+        positions = [[len(row.window) - 1] for row in rows]
+        newest = torch.tensor([ids, positions], device=self.device)
+        return self.read(Batch(*newest.unbind()), self.cache)
 
 
 class Batch(NamedTuple):
-    """Windows of similar length, padded on the right, where causal attention never looks."""
-
-    members: list[int]  # which windows
-    ids: Tensor
-    positions: Tensor
-    keep: Tensor  # where, in the flattened ids, logits are wanted
+    ids: Tensor  # (B, T)
+    positions: Tensor  # (B, T)
+    keep: Any = None  # where, in the flattened ids, logits are wanted
 
 
-def batches(windows: Sequence[list[int]], counts: Sequence[int], device: torch.device) -> Iterator[Batch]:
-    """The windows in batches of about 512 tokens, to get the logits of each one's last `count` positions."""
-    for members in similar_lengths([len(window) for window in windows], 512):
-        T = len(windows[members[0]])
-        padded = []
-        keep: list[int] = []
-        for place, n in enumerate(members):
-            padded.append(windows[n] + [0] * (T - len(windows[n])))
-            end = place * T + len(windows[n])
-            keep += range(end - counts[n], end)
-        ids = torch.tensor(padded, device=device)
-        yield Batch(members, ids, torch.arange(T, device=device).expand_as(ids), torch.tensor(keep, device=device))
+def make_batch(windows: list[list[int]], device: torch.device, counts: Sequence[int] = ()) -> Batch:
+    """Padded on the right, where causal attention never looks. It keeps each window's last `count` places, or one."""
+    T = max(map(len, windows))
+    keep: list[int] = []
+    for place, (window, count) in enumerate(itertools.zip_longest(windows, counts)):
+        end = place * T + len(window)
+        keep += range(end - (count or 1), end)
+    ids = torch.tensor([window + [0] * (T - len(window)) for window in windows], device=device)
+    return Batch(ids, torch.arange(T, device=device).expand_as(ids), torch.tensor(keep, device=device))
 
 
-def similar_lengths(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices in groups, longest first, each about `budget` tokens once padded."""
-    order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+def group_by_length(items: list[Item], length: Callable[[Item], int], budget: int = 512) -> Iterator[list[Item]]:
+    """Longest first, in groups of about `budget` tokens once padded."""
+    items = sorted(items, key=length, reverse=True)
     done = 0
-    while done < len(order):
-        size = max(1, budget // lengths[order[done]])
-        yield order[done : done + size]
+    while done < len(items):
+        size = max(1, budget // length(items[done]))
+        yield items[done : done + size]
         done += size
 
 
-# ==== 4. Sampling ====
+def count_positions(rows: list[Row]) -> int:
+    return max(len(row.window) for row in rows)
+
+
+# ==== 5. Sampling ====
 
 
 @dataclasses.dataclass
-class Options:
-    """How tokens are drawn, and when a row ends."""
+class Sampler:
+    """Draws as torch.multinomial does: the largest of the probabilities over exponential noise."""
 
-    max_new_tokens: int
-    slide: int
     temperature: float = 0.8
     top_k: int | None = 40
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float = 1.0
     generator: torch.Generator | None = None
-    ends: frozenset[int] = frozenset()
     banned: Tensor | None = None
-    details: bool = False
-    topk: Callable[[Tensor, int], Any] = torch.topk
+    banned_first: dict[Row, Tensor] = dataclasses.field(default_factory=dict)  # for a row's first token
 
     def __post_init__(self) -> None:
-        check_integer("max_new_tokens", self.max_new_tokens, 0)
         check_number("temperature", self.temperature, 0)
         check_integer("top_k", self.top_k or 0, 0)
         check_number("top_p", self.top_p or 0, 0, 1)
@@ -441,208 +606,76 @@ class Options:
         if not isinstance(self.generator, torch.Generator | None):
             raise TypeError(f"generator must be a torch.Generator, not {type(self.generator).__name__}")
 
+    def draw(self, logits: Tensor, rows: list[Row], alone: bool) -> list[int]:
+        """For a prompt that is `alone`, the noise covers the vocabulary: slower, but multinomial's very tokens."""
+        with torch.inference_mode():
+            scores = logits = self.penalise(logits.float() if logits.element_size() < 4 else logits, rows)
+            tokens = None
+            if self.temperature > 1e-6:
+                if 0 < (self.top_k or 0) < logits.size(1) or self.top_p is not None:
+                    scores, tokens = self.shortlist(logits)
+                noise = self.draw_noise(logits, tokens) if alone else self.draw_noise(scores)
+                scores = self.weigh(scores) / noise
+            if math.isnan(scores.max()):
+                raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
+            picks = scores.argmax(1, keepdim=True)
+            if tokens is not None:
+                picks = tokens.gather(1, picks)
+            return [token for (token,) in picks.tolist()]
 
-def shortlist(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    """The k likeliest logits and their tokens, in order, and after them some -inf. A tie for k-th place stays in."""
-    k = options.top_k or logits.size(1)
-    if k >= logits.size(1):
-        return logits.sort(descending=True)
-    top, tokens = options.topk(logits, k + 1)
-    if all(last != runner_up for last, runner_up in top.narrow(1, k - 1, 2).tolist()):
-        top.select(1, k).fill_(-math.inf)
-        return top, tokens
-    top, tokens = logits.sort(descending=True)
-    return top.masked_fill_(top < top[:, k - 1 : k], -math.inf), tokens
+    def penalise(self, logits: Tensor, rows: list[Row]) -> Tensor:
+        if self.banned is not None:
+            logits.index_fill_(1, self.banned, -math.inf)
+        for place, row in enumerate(rows):
+            if row in self.banned_first:
+                logits[place].index_fill_(0, self.banned_first.pop(row), -math.inf)
+            if self.repetition_penalty != 1:
+                seen = torch.tensor(list(row.seen), device=logits.device)
+                old = logits[place, seen]
+                logits[place, seen] = torch.where(old < 0, old * self.repetition_penalty, old / self.repetition_penalty)
+        return logits
 
+    def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
+        k = self.top_k or logits.size(1)
+        if k >= logits.size(1):
+            return logits.sort(descending=True)
+        top, tokens = logits.topk(k + 1)
+        if all(last != runner_up for last, runner_up in top.narrow(1, k - 1, 2).tolist()):
+            top.select(1, k).fill_(-math.inf)
+            return top, tokens
+        top, tokens = logits.sort(descending=True)
+        return top.masked_fill_(top < top[:, k - 1 : k], -math.inf), tokens
 
-def probabilities(logits: Tensor, options: Options) -> Tensor:
-    """Each token's chance after temperature, top-p and min-p, up to a factor. Top-p needs sorted logits."""
-    if logits.shape[0] == 1:
-        chances = (logits / options.temperature).softmax(1)
-    else:  # softmax would wake torch's threads, which an add-on's would then have to fight
-        chances = (logits - logits.amax(1, keepdim=True)).div_(options.temperature).exp_()
-    if options.top_p is not None and options.top_p < 1:
-        chances[:, 1:] *= chances.cumsum(1)[:, :-1] < options.top_p * chances.sum(1, keepdim=True)
-    if options.min_p:
-        chances *= chances >= options.min_p * chances.amax(1, keepdim=True)
-    return chances
+    def weigh(self, logits: Tensor) -> Tensor:
+        """Each token's chance after temperature, top-p and min-p, up to a factor. Top-p needs sorted logits."""
+        if logits.shape[0] == 1:
+            chances = (logits / self.temperature).softmax(1)
+        else:  # softmax would wake torch's threads for so little
+            chances = (logits - logits.amax(1, keepdim=True)).div_(self.temperature).exp_()
+        if self.top_p is not None and self.top_p < 1:
+            chances[:, 1:] *= chances.cumsum(1)[:, :-1] < self.top_p * chances.sum(1, keepdim=True)
+        if self.min_p:
+            chances *= chances >= self.min_p * chances.amax(1, keepdim=True)
+        return chances
+
+    def draw_noise(self, like: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """What `like.exponential_()` would draw, in the columns `tokens`."""
+        device = self.generator.device if self.generator else like.device
+        if device.type == "cpu" and like.is_cpu and tokens is not None and is_noise_a_logarithm():  # so take only a few
+            uniform = torch.rand(like.shape, dtype=torch.float64, device=device, generator=self.generator)
+            return uniform.gather(1, tokens).neg_().log1p_().neg_()
+        noise = torch.empty_like(like, device=device).exponential_(generator=self.generator).to(like.device)
+        noise.clamp_(min=1e-30)  # MPS can draw -0.0
+        return noise if tokens is None else noise.gather(1, tokens)
 
 
 @functools.cache
-def noise_is_a_logarithm() -> bool:
+def is_noise_a_logarithm() -> bool:
     """Whether this torch draws exponential noise as -log(1 - u). Older ones use MKL's generator."""
     noise = torch.empty(64, dtype=torch.float64, device="cpu").exponential_(generator=torch.Generator())
-    return noise.allclose(-(-torch.rand(64, dtype=torch.float64, device="cpu", generator=torch.Generator())).log1p())
-
-
-def exponential_noise(like: Tensor, tokens: Tensor | None, generator: torch.Generator | None) -> Tensor:
-    """What `like.exponential_()` would draw, in the columns `tokens`."""
-    device = generator.device if generator else like.device
-    if device.type == "cpu" and like.is_cpu and tokens is not None and noise_is_a_logarithm():  # so take only a few
-        uniform = torch.rand(like.shape, dtype=torch.float64, device=device, generator=generator)
-        return uniform.gather(1, tokens).neg_().log1p_().neg_()
-    noise = torch.empty_like(like, device=device).exponential_(generator=generator).to(like.device)
-    noise.clamp_(min=1e-30)  # MPS can draw -0.0
-    return noise if tokens is None else noise.gather(1, tokens)
-
-
-def draw(logits: Tensor, rows: list["Row"], options: Options, alone: bool) -> list[int]:
-    """A token for each row: the largest probability over exponential noise, as in torch.multinomial. For a prompt
-    that is `alone`, the noise covers the whole vocabulary, which is slower but gives multinomial's very tokens."""
-    if logits.element_size() < 4:
-        logits = logits.float()
-    if options.banned is not None:
-        logits.index_fill_(1, options.banned, -math.inf)
-    if not rows[0].ids:
-        for row, own in zip(rows, logits, strict=True):
-            if row.banned_first is not None:
-                own.index_fill_(0, row.banned_first, -math.inf)
-    if (penalty := options.repetition_penalty) != 1:
-        for row, own in zip(rows, logits, strict=True):
-            seen = torch.tensor(list(row.seen), device=logits.device)
-            old = own[seen]
-            own[seen] = torch.where(old < 0, old * penalty, old / penalty)
-
-    scores = logits
-    tokens = None
-    if options.temperature > 1e-6:
-        if 0 < (options.top_k or 0) < logits.size(1) or options.top_p is not None:
-            scores, tokens = shortlist(logits, options)
-        if alone:
-            noise = exponential_noise(logits, tokens, options.generator)
-        else:
-            noise = exponential_noise(scores, None, options.generator)
-        scores = probabilities(scores, options) / noise
-    picks = scores.argmax(1, keepdim=True)
-    if math.isnan(scores.max()):
-        raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
-    if tokens is not None:
-        picks = tokens.gather(1, picks)
-    return [token for (token,) in picks.tolist()]
-
-
-# ==== 5. The token loop ====
-
-
-class Row:
-    """One sequence being written."""
-
-    def __init__(self, prompt: list[int], block_size: int) -> None:
-        self.block_size = block_size
-        self.window = prompt[-block_size:]  # what the model sees
-        self.is_cached = False  # whether the last step saw all of the window but its newest token
-        self.seen = set(prompt)
-        self.prompt_length = len(prompt)
-        self.prompt_tokens = len(self.window)  # how much of it is used
-        self.banned_first: Tensor | None = None
-        self.ids: list[int] = []  # the new tokens
-        self.logprobs: list[float] = []
-        self.pieces: list[str] = []  # and their text
-        self.text: Detokenizer | None = None
-        self.stops = StopMatcher([])
-        self.finish_reason: str | None = None
-
-    def append(self, token: int, slide: int) -> None:
-        """A full window drops `slide` tokens and has to be read again: every position in it has changed."""
-        self.ids.append(token)
-        self.seen.add(token)
-        self.window.append(token)
-        self.is_cached = len(self.window) <= self.block_size
-        if not self.is_cached:
-            del self.window[:slide]
-
-
-Step = Callable[[list[Row]], Tensor]  # the logits of each row's next token, (B, vocab_size)
-
-
-def token_loop(step: Step, rows: list[Row], options: Options) -> Iterator[None]:
-    """Give each row one token after another until it ends, pausing after each round."""
-    live = list(rows) if options.max_new_tokens else []
-    while live:
-        logits = step(live)
-        with torch.inference_mode():  # not across the pause, which would change the caller's mode
-            logprobs = logits.float().log_softmax(1) if options.details else None
-            tokens = draw(logits, live, options, alone=len(rows) == 1)
-        for place, (row, token) in enumerate(zip(live, tokens, strict=True)):
-            row.append(token, options.slide)
-            if logprobs is not None:
-                row.logprobs.append(float(logprobs[place, token]))
-            if token in options.ends:
-                row.finish_reason = "stop"
-            elif len(row.ids) == options.max_new_tokens:
-                row.finish_reason = "length"
-            if row.text:
-                is_last = row.finish_reason is not None
-                row.pieces.append(row.stops.feed(row.text.feed(token, is_last), is_last))
-            if row.stops.found:
-                row.finish_reason = "stop"
-        for place in reversed(range(len(live))):
-            if live[place].finish_reason:  # the last row takes its place, so that the cache moves little
-                live[place] = live[-1]
-                live.pop()
-        yield
-
-
-class CachedStep:
-    """The step through `decode`. It keeps the keys and values of one batch of rows."""
-
-    def __init__(self, weights: Weights, rows: list[Row], options: Options) -> None:
-        self.weights = weights
-        self.device = weights.tok.device
-        self.open(rows, options)
-
-    def open(self, rows: list[Row], options: Options) -> None:
-        self.rows = list(rows)  # in the cache's order
-        longest = max(len(row.window) for row in rows)
-        self.limit = min(rows[0].block_size, longest + options.max_new_tokens)
-        self.cache = self.new_cache(len(rows), min(self.limit, longest + 256))
-
-    def new_cache(self, rows: int, length: int) -> Any:
-        config = self.weights.config
-        shape = (len(self.weights.blocks), 2, rows, config.n_head, length, config.d_model // config.n_head)
-        return torch.zeros(shape, dtype=self.weights.dtype, device=self.device)
-
-    def read(self, batch: Batch, cache: Any) -> Tensor:
-        """Run whole windows into an empty cache."""
-        return decode(self.weights, batch.ids, batch.positions, cache, batch.keep)
-
-    def advance(self, rows: list[Row], length: int) -> Tensor:
-        """Run each row's newest token."""
-        newest = [[[row.window[-1]] for row in rows], [[len(row.window) - 1] for row in rows]]
-        ids, positions = torch.tensor(newest, device=self.device).unbind()
-        return decode(self.weights, ids, positions, self.cache[:, :, : len(rows), :, :length])
-
-    def __call__(self, rows: list[Row]) -> Tensor:
-        with torch.inference_mode(), without_autocast(self.device):
-            if len(rows) < len(self.rows):
-                for place, row in enumerate(rows):
-                    if row is not self.rows[place]:
-                        self.cache[:, :, place] = self.cache[:, :, self.rows.index(row)]
-                self.rows = list(rows)
-            length = max(len(row.window) for row in rows)
-            if length > self.cache.shape[4]:
-                old = self.cache[:, :, : len(rows)]
-                self.cache = self.new_cache(len(rows), min(self.limit, 2 * length))
-                self.cache[..., : old.shape[4], :] = old
-
-            unread = [place for place, row in enumerate(rows) if not row.is_cached]
-            if not unread:
-                return self.advance(rows, length)
-            logits = dict(enumerate(self.advance(rows, length))) if len(unread) < len(rows) else {}
-            for batch in batches([rows[place].window for place in unread], [1] * len(unread), self.device):
-                places = [unread[n] for n in batch.members]
-                cache = self.new_cache(*batch.ids.shape)
-                logits.update(zip(places, self.read(batch, cache), strict=True))
-                self.cache[:, :, places, :, : cache.shape[4]] = cache
-            return torch.stack([logits[place] for place in range(len(rows))])
-
-
-def forward_step(model: Network, rows: list[Row]) -> Tensor:
-    """The step through `forward`, uncached, for a model that its user has changed."""
-    logits: dict[int, Tensor] = {}
-    for batch in batches([row.window for row in rows], [1] * len(rows), model.tok.weight.device):
-        logits.update(zip(batch.members, forward_logits(model, batch), strict=True))
-    return torch.stack([logits[place] for place in range(len(rows))])
+    uniform = torch.rand(64, dtype=torch.float64, device="cpu", generator=torch.Generator())
+    return noise.allclose(-(-uniform).log1p())
 
 
 # ==== 6. TinyLM: the public class ====
@@ -650,20 +683,28 @@ def forward_step(model: Network, rows: list[Row]) -> Tensor:
 Model = TypeVar("Model", bound="TinyLM")
 Messages = Sequence[Settings]
 Progress = Callable[[int, int], None]
-TEXT_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "generator", "stop", "slide")
+
+
+class TextOptions(TypedDict, total=False):
+    """The keywords of `complete`, `stream` and `chat`."""
+
+    temperature: float  # 0.8; 0 is greedy
+    top_k: int | None  # 40
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float
+    seed: int | None
+    generator: torch.Generator | None
+    stop: str | Sequence[str] | None
+    slide: int | None  # a quarter of the window
 
 
 class TinyLM(Network):
-    """The network, with loading, saving, generation and text.
-
-    `complete`, `stream` and `chat` take these options: temperature=0.8 (0 is greedy), top_k=40, top_p, min_p,
-    repetition_penalty, seed or generator, stop (a string or several) and slide (default: a quarter of the window).
-    With `details=True`, `complete` and `chat` give a `Completion` in place of each text.
-    """
+    """The network, with loading, saving, generation and text."""
 
     _tokenizer: "Tokenizer | Files | None" = None  # files until first used: token ids need no readable tokenizer
     _why_no_tokenizer = "put its tokenizer.json beside the weights, or assign model.tokenizer"
-    _int8: dict[str, "Int8"] | None = None
+    _int8: dict[nn.Module, "Int8"] | None = None  # copies of the matrices, where they were asked for
 
     @classmethod
     def from_pretrained(
@@ -676,11 +717,11 @@ class TinyLM(Network):
         revision: str | None = None,
     ) -> Model:
         """Load a model folder or a Hub id, in eval mode. `quantize="int8"` speeds up generation."""
-        folder = local_folder(path, revision)
+        folder = fetch_folder(path, revision)
         if folder.is_file():
             raise ValueError(f"{folder} is a file: pass the model's folder, or load a checkpoint with from_checkpoint")
-        config, state, tokenizer = between_saves(folder, read_folder)
-        model = assemble(cls, state, config, device, dtype, quantize)
+        config, state, tokenizer = read_between_saves(folder, read_folder)
+        model = assemble_model(cls, state, config, device, dtype, quantize)
         model._tokenizer = tokenizer
         return model
 
@@ -696,13 +737,14 @@ class TinyLM(Network):
         quantize: str | None = None,
     ) -> Model:
         """Load a harness checkpoint or a bare state_dict, with the tokenizer.json beside it if that fits."""
-        checkpoint = read_checkpoint(Path(path), trust)
+        checkpoint = read_checkpoint(Path(path), trust, "trust=True (--trust-checkpoint)")
         state = checkpoint.get("model", checkpoint) if isinstance(checkpoint, dict) else None
         if not isinstance(state, dict):
             raise ValueError(f"{path} holds no state_dict: save one with torch.save(model.state_dict(), path)")
-        state = {name: tensor.clone() for name, tensor in bare_state(state).items()}  # so as to outlive the file
+        state = {name: tensor.clone() for name, tensor in unwrap_state(state).items()}  # so as to outlive the file
         sources = {"you": {"n_head": n_head, "activation": activation}, **find_settings(checkpoint)}
-        model = assemble(cls, state, describe(state, sources), device, torch.float32, quantize)
+        config = infer_harness_config(state, sources)
+        model = assemble_model(cls, state, config, device, torch.float32, quantize)
         try:
             tokenizer = Tokenizer.from_file(Path(path).parent)
             check_fit(tokenizer, model.vocab_size, presumed=True)
@@ -713,15 +755,15 @@ class TinyLM(Network):
 
     def save_pretrained(self, folder: AnyPath) -> None:
         """Write the weights, the config, the tokenizer and this file. The folder's add-ons keep working."""
-        if changed := changes(self):
-            raise ValueError(f"{changed[0]} has been changed in a way that config.json cannot say: use torch.save")
-        state = bare_state(self.state_dict())
+        if change := find_change(self):
+            raise ValueError(f"{change} has been changed in a way that config.json cannot say: use torch.save")
+        state = unwrap_state(self.state_dict())
         widest = functools.reduce(torch.promote_types, {tensor.dtype for tensor in state.values()})
-        plain = assemble(TinyLM, state, describe(state, {"TinyLM": vars(self.config)}), self.tok.weight.device, widest)
+        plain = assemble_model(TinyLM, state, infer_config(state, vars(self.config)), self.tok.weight.device, widest)
         plain._tokenizer = self._tokenizer
         if is_customised(self):
             check_same_logits(self, plain)
-        with staged(Path(folder), check_nothing_is_lost) as stage:
+        with stage_files(Path(folder), check_nothing_is_lost) as stage:
             write_model(stage, plain)
 
     @property
@@ -739,7 +781,7 @@ class TinyLM(Network):
             if not hasattr(tokenizer, "encode_prompt"):  # each copy of this file has its own Tokenizer class
                 raise TypeError(f"assign a Tokenizer.from_file(path) of this module, not a {type(tokenizer)}")
             check_fit(tokenizer, self.vocab_size)
-            is_another = tokenizer_files(self).get(TOKENIZER, tokenizer.source) != tokenizer.source
+            is_another = get_tokenizer_files(self).get(TOKENIZER, tokenizer.source) != tokenizer.source
             if is_another or self.config.eos_token_id is None:
                 self.config = dataclasses.replace(self.config, eos_token_id=tokenizer.eos_token_id)
         self._tokenizer = tokenizer
@@ -764,146 +806,133 @@ class TinyLM(Network):
         `attention_mask` is 0 on left padding. A full window drops `slide` tokens and is computed again.
         """
         check_ids(ids)
-        rows = [Row(prompt, self.block_size) for prompt in unpad(ids, attention_mask)]
+        prompts = strip_padding(ids, attention_mask)
         check_id_range(ids if attention_mask is None else ids[attention_mask.bool()], self.vocab_size)
-        options = Options(max_new_tokens, slide, temperature, top_k, top_p, min_p, repetition_penalty, generator)
-        check_integer("slide", slide, 1, self.block_size)
         if stop_id is not None:
             check_integer("stop_id", stop_id, 0, self.vocab_size - 1)
-            options.ends = frozenset([stop_id])
-        for _ in self._run(rows, options):
+        limits = Limits(self.block_size, slide, max_new_tokens, frozenset(as_list(stop_id)))
+        rows = [Row(prompt, limits) for prompt in prompts]
+        for _ in self._run(rows, Sampler(temperature, top_k, top_p, min_p, repetition_penalty, generator)):
             pass
         longest = max(len(row.ids) for row in rows)
         new = [row.ids + row.ids[-1:] * (longest - len(row.ids)) for row in rows]
         return torch.cat([ids, torch.tensor(new, dtype=torch.int64, device=ids.device)], dim=1)
 
-    def complete(self, prompt: str | list[str], max_new_tokens: int = 200, **options: Any) -> Any:
-        """The text that follows the prompt, or a list of them for a list of prompts."""
+    @overload
+    def complete(self, prompt: str, max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> str: ...
+    @overload
+    def complete(self, prompt: list[str], max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> list[str]: ...
+    @overload
+    def complete(
+        self, prompt: str, max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+    ) -> "Completion": ...
+    @overload
+    def complete(
+        self, prompt: list[str], max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+    ) -> list["Completion"]: ...
+    def complete(self, prompt: Any, max_new_tokens: int = 200, **options: Any) -> Any:
+        """The text that follows the prompt, or a list for a list. With `details=True`, each is a `Completion`."""
         many = isinstance(prompt, list | tuple)
         prompts = [check_text("the prompt", text) for text in (prompt if many else [prompt])]
-        rows, checked = self._text_rows(prompts, max_new_tokens, options)
-        for _ in self._run(rows, checked):
-            pass
-        results = [result_of(row, "".join(row.pieces), checked.details) for row in rows]
+        results = Writer(self, prompts, max_new_tokens, **options).finish()
         return results if many else results[0]
 
-    def stream(self, prompt: str | Messages, max_new_tokens: int = 200, **options: Any) -> Iterator[str]:
-        """`complete` for a string or `chat` for messages, in pieces as they come."""
-        if options.get("details"):
-            raise ValueError("stream gives only text: ask complete or chat for details")
-        _, pieces = self._pieces(prompt, max_new_tokens, options)
-        return (piece for piece in pieces if piece)
-
+    @overload
+    def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> str: ...
+    @overload
+    def chat(
+        self, messages: Messages, max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+    ) -> "Completion": ...
     def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Any) -> Any:
         """The assistant's reply to [{"role": "system", "user" or "assistant", "content": text}, ...]."""
-        row, pieces = self._pieces(plain_messages(messages), max_new_tokens, options)
-        return result_of(row, "".join(pieces), options.get("details", False))
+        return Writer(self, [check_messages(messages)], max_new_tokens, **options).finish()[0]
+
+    def stream(
+        self, prompt: str | Messages, max_new_tokens: int = 200, **options: Unpack[TextOptions]
+    ) -> Iterator[str]:
+        """`complete` for a string or `chat` for messages, in pieces as they come."""
+        prompt = prompt if isinstance(prompt, str) else check_messages(prompt)
+        return Writer(self, [prompt], max_new_tokens, **options).stream()
 
     def encode_chat(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """A whole conversation's ids, and a mask that is true on each reply and its end token, for fine-tuning."""
-        return ChatFormat(self._required_tokenizer()).with_mask(plain_messages(messages))
+        return ChatFormat(require_tokenizer(self)).encode_with_mask(check_messages(messages))
 
+    @overload
     def score(
-        self, text: str | list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
-    ) -> Any:
-        """A `Score` for a text of any length, or a list for a list. The `context` is read first, and not scored.
+        self, text: str, context: str = "", *, stride: int | None = None, progress: Progress | None = None
+    ) -> "Score": ...
+    @overload
+    def score(
+        self, text: list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
+    ) -> list["Score"]: ...
+    def score(self, text: Any, context: str = "", *, stride: int | None = None, progress: Any = None) -> Any:
+        """How well it predicts a text of any length, or each of a list. The `context` is read first, and not scored.
 
         Windows move on by `stride` tokens (default: half a window). `progress` gets the tokens done and their total.
         """
         many = isinstance(text, list | tuple)
-        tokenizer = self._required_tokenizer()
-        texts = [scored_text(tokenizer, context, one) for one in (text if many else [text])]
+        tokenizer = require_tokenizer(self)
+        texts = [ScoredText(tokenizer, context, one) for one in (text if many else [text])]
         stride = max(1, self.block_size // 2) if stride is None else stride
         check_integer("stride", stride, 1, self.block_size)
-        logprobs = log_probabilities(self, texts, stride, progress)
-        scores = [Score.of(own, one.characters) for own, one in zip(logprobs, texts, strict=True)]
+        predict_texts(self, texts, stride, progress)
+        scores = [one.summarise() for one in texts]
         return scores if many else scores[0]
 
-    def _step(self, rows: list[Row], options: Options) -> Step:
-        if is_customised(self):
-            return functools.partial(forward_step, self)
-        weights = bind(self, self._int8, pack=len(rows) > 1 and options.max_new_tokens >= 16)
-        return CachedStep(weights, rows, options)
+    def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
+        """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
+        budget = 2**26 // (2 * self.config.n_layer * self.config.d_model)
+        for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
+            yield from generate_tokens(self._choose_step(group, sampler), group, sampler, details)
 
-    def _scorer(self) -> Callable[[Batch, list[int]], list[float]]:
-        """What gives the log-probability of a target at each wanted position."""
-        weights = None if is_customised(self) else bind(self, self._int8)
+    def _choose_step(self, rows: list[Row], sampler: Sampler) -> Step:
+        if is_customised(self):
+            return functools.partial(step_through_forward, self)
+        is_long_batch = len(rows) > 1 and rows[0].limits.max_new_tokens >= 16
+        return CachedStep(self, choose_kernels(self, self._int8, pack=is_long_batch), rows)
+
+    def _choose_scorer(self) -> Callable[[Batch, list[int]], list[float]]:
+        """What gives the log-probability of a target at each place that a batch keeps."""
+        kernels = None if is_customised(self) else choose_kernels(self, self._int8)
 
         def score(batch: Batch, targets: list[int]) -> list[float]:
-            if weights is None:
-                logits = forward_logits(self, batch)
+            if kernels is None:
+                logits = run_forward(self, batch)
             else:
-                with torch.inference_mode(), without_autocast(batch.ids.device):
-                    logits = decode(weights, batch.ids, batch.positions, keep=batch.keep)
+                with torch.inference_mode(), disable_autocast(batch.ids.device):
+                    logits = TorchBackend(self, batch.positions, kernels, keep=batch.keep).run(batch.ids)
             return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
 
         return score
-
-    def _run(self, rows: list[Row], options: Options) -> Iterator[None]:
-        """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
-        budget = 2**26 // (2 * self.config.n_layer * self.config.d_model)
-        lengths = [min(self.block_size, len(row.window) + options.max_new_tokens) for row in rows]
-        for members in similar_lengths([max(length, budget // 64) for length in lengths], budget):
-            group = [rows[n] for n in members]
-            yield from token_loop(self._step(group, options), group, options)
-
-    def _pieces(self, prompt: str | Messages, max_new_tokens: int, options: Settings) -> tuple[Row, Iterator[str]]:
-        """One prompt's row, and a piece of text for each token, maybe empty."""
-        prompt = prompt if isinstance(prompt, str) else plain_messages(prompt)
-        (row,), checked = self._text_rows([prompt], max_new_tokens, options)
-        pieces = (row.pieces[-1] for _ in self._run([row], checked))
-        return row, pieces if isinstance(prompt, str) else stripped(pieces)
-
-    def _text_rows(self, prompts: Sequence[Any], max_new_tokens: int, given: Settings) -> tuple[list[Row], Options]:
-        """Rows that turn their tokens into text, for strings or for one conversation, and their options, checked."""
-        tokenizer = self._required_tokenizer()
-        device = self.tok.weight.device
-        chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
-        sampling = dict(given)
-        stops, stop_ids = split_stops(tokenizer, as_list(sampling.pop("stop", None)) + (chat.stops if chat else []))
-        options = text_options(sampling, max_new_tokens, self.block_size)
-        options.ends = frozenset([*tokenizer.end_ids, *as_list(self.config.eos_token_id), *stop_ids])
-        if lacking := tokenizer.lacking(self.vocab_size):
-            options.banned = torch.tensor(lacking, device=device)
-        hidden = options.ends | tokenizer.special_ids
-        rows = []
-        for prompt in prompts:
-            ids, owes_a_space = (chat.prompt(prompt, self.block_size), False) if chat else prompt_ids(tokenizer, prompt)
-            row = Row(ids, self.block_size)
-            row.text = Detokenizer(tokenizer, row.window, hidden)
-            row.stops = StopMatcher(stops)
-            if owes_a_space:
-                row.text.known_start = " "
-                row.banned_first = None if tokenizer._unspaced is None else tokenizer._unspaced.to(device)
-            rows.append(row)
-        return rows, options
-
-    def _required_tokenizer(self) -> "Tokenizer":
-        if self.tokenizer is None:
-            raise ValueError(f"this model has no tokenizer: {self._why_no_tokenizer}")
-        return self.tokenizer
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Record what shapes cannot show: as metadata, and where a default would be wrong also as a tensor of JSON
         bytes, which survives copying into another dict."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        changed = changes(self)
-        record = {"changed": changed[0]} if changed else dict(vars(self.config))
+        change = find_change(self)
+        record = {"changed": change} if change else dict(vars(self.config))
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["tinyllm"] = record
         shape = dataclasses.replace(self.config, eos_token_id=None)
-        if changed or shape.activation != "gelu" or shape.format_version > 1:
-            text = json.dumps(record if changed else vars(shape)).encode()
+        if change or shape.activation != "gelu" or shape.format_version > 1:
+            text = json.dumps(record if change else vars(shape)).encode()
             destination[prefix + RECORD] = torch.tensor([*text], dtype=torch.float32, device=self.tok.weight.device)
 
     def _load_from_state_dict(self, state: State, prefix: str, metadata: Any, *args: Any) -> None:  # type: ignore[override]
         """A recorded setting that this model does not share counts as an unexpected key, as `strict` rules on those."""
         record = read_record(state.pop(prefix + RECORD)) if prefix + RECORD in state else metadata.get("tinyllm", {})
         _, _, unexpected_keys, _ = args
-        for name in record.keys() & {"n_head", "activation", *FORMAT_2_KEYS}:
+        for name in record.keys() & {"n_head", "activation", *list_later_keys(1)}:
             if record[name] != getattr(self.config, name):
                 unexpected_keys.append(f"{name}={record[name]}")
         super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def require_tokenizer(model: TinyLM) -> "Tokenizer":
+    if model.tokenizer is None:
+        raise ValueError(f"this model has no tokenizer: {model._why_no_tokenizer}")
+    return model.tokenizer
 
 
 # ==== 7. Changed models: hooks, adapters and subclasses are never skipped ====
@@ -922,7 +951,7 @@ def is_plain(part: nn.Module) -> bool:
     return type(part) in kinds and not is_hooked(part)
 
 
-def structure(model: Network) -> dict[str, tuple[Any, ...]]:
+def record_structure(model: Network) -> dict[str, tuple[Any, ...]]:
     """Everything but the weights that decides what the layers compute."""
     return {
         WRAPPERS.sub("", name): (type(module), *map(vars(module).get, TRAITS))
@@ -931,13 +960,13 @@ def structure(model: Network) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def changes(model: Network) -> list[str]:
-    """The parts that are no longer what the config says."""
-    return [name for name, part in structure(model).items() if part != model._as_built.get(name)]
+def find_change(model: Network) -> str | None:
+    """The first part that is no longer what the config says."""
+    return next((name for name, part in record_structure(model).items() if part != model._as_built.get(name)), None)
 
 
 def is_customised(model: Network) -> bool:
-    """Whether `forward` may compute something other than `decode` does."""
+    """Whether `forward` may compute something other than a `Backend` does."""
     modules = list(model.modules())
     kinds = {(type(p), p.dtype) for module in modules for p in module._parameters.values() if p is not None}
     return (
@@ -945,22 +974,22 @@ def is_customised(model: Network) -> bool:
         or bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
         or type(model).forward is not Network.forward
         or type(model).__call__ is not Network.__call__
-        or structure(model) != model._as_built
+        or record_structure(model) != model._as_built
         or kinds != {(nn.Parameter, model.tok.weight.dtype)}
     )
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def disable_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
 
-def forward_logits(model: nn.Module, batch: Batch) -> Tensor:
-    """What `forward` gives in eval mode. It may take targets, and return a loss beside the logits."""
+def run_forward(model: nn.Module, batch: Batch) -> Tensor:
+    """The logits that `forward` gives in eval mode. It may take targets, and return a loss beside them."""
     parameters = inspect.signature(model.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    with MODE_LOCK, torch.no_grad(), without_autocast(batch.ids.device):
+    with MODE_LOCK, torch.no_grad(), disable_autocast(batch.ids.device):
         training = [module for module in model.modules() if module.training]
         try:
             for module in training:
@@ -969,18 +998,38 @@ def forward_logits(model: nn.Module, batch: Batch) -> Tensor:
         finally:
             for module in training:
                 module.training = True
-    values = output.values() if isinstance(output, Mapping) else as_list(getattr(output, "logits", output))
-    for value in values:
-        if isinstance(value, Tensor) and value.shape[:-1] in (batch.ids.shape, (batch.ids.numel(),)):
-            return value.flatten(0, -2)[batch.keep]
+    for tensor in list_outputs(output):
+        if tensor.shape[:-1] in (batch.ids.shape, (batch.ids.numel(),)):
+            return tensor.flatten(0, -2)[batch.keep]
     raise ValueError("forward returns no logits of the shape (batch, tokens, vocab_size): return them too")
+
+
+def list_outputs(output: Any) -> list[Tensor]:
+    """The tensors that a `forward` has returned. Where one is called the logits, only that one."""
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(named, Tensor):
+        return [named]
+    parts = output if isinstance(output, list | tuple) else []
+    if isinstance(output, Mapping):
+        parts = list(output.values())
+    elif dataclasses.is_dataclass(output):
+        parts = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    return [tensor for part in parts for tensor in list_outputs(part)]
+
+
+def step_through_forward(model: Network, rows: list[Row]) -> Tensor:
+    logits: dict[Row, Tensor] = {}
+    for group in group_by_length(rows, lambda row: len(row.window)):
+        batch = make_batch([row.window for row in group], model.tok.weight.device)
+        logits.update(zip(group, run_forward(model, batch), strict=True))
+    return torch.stack([logits[row] for row in rows])
 
 
 def check_same_logits(model: Network, plain: Network) -> None:
     window = [n * 7919 % model.vocab_size for n in range(min(model.block_size, 1024))]
-    (batch,) = batches([window], [len(window)], model.tok.weight.device)
-    theirs = forward_logits(model, batch)
-    ours = forward_logits(plain, batch)
+    batch = make_batch([window], model.tok.weight.device, [len(window)])
+    theirs = run_forward(model, batch)
+    ours = run_forward(plain, batch)
     rounding = torch.finfo(ours.dtype).eps ** (2 / 3) * ours.abs().max()
     if theirs.shape != ours.shape or not (theirs - ours).abs().max() <= rounding:
         raise ValueError("this model's forward or hooks change its logits, which a folder cannot say: use torch.save")
@@ -990,139 +1039,110 @@ def check_same_logits(model: Network, plain: Network) -> None:
 # Most are private to torch, so each is checked once. The choice follows the CPU and the shapes, never a stopwatch.
 
 
-class Int8(NamedTuple):
-    """A matrix in int8, a scale for each output, and a mark that changes with the float weights."""
-
-    values: Tensor
-    scales: Tensor
-    mark: Tensor
-
-
-def bind(model: Network, int8: dict[str, Int8] | None = None, pack: bool = False) -> Weights:
-    """With `pack`, the matrices are copied into oneDNN's own layout, which a long batch repays."""
+def choose_dtype(model: Network) -> torch.dtype:
+    """For activations and the cache. On a CPU, attention is slow in half precision."""
     tok = model.tok.weight
-    dtype = torch.promote_types(tok.dtype, torch.float32) if tok.is_cpu else tok.dtype  # half attention is slow there
+    return torch.promote_types(tok.dtype, torch.float32) if tok.is_cpu else tok.dtype
 
-    def norm(module: Any) -> Function:
-        if module is None:
-            return lambda x: x
-        shape = module.normalized_shape
-        weight = module.weight.to(dtype)
-        eps = module.eps
-        if isinstance(module, nn.RMSNorm) and tok.is_cpu:  # in four operations, where torch's takes nine
-            gain = weight * len(weight) ** 0.5
-            floor = weight.new_tensor(len(weight) * eps).sqrt()
-            return lambda x: (x / torch.linalg.vector_norm(x, 2, 1, True).hypot_(floor)).mul_(gain)
-        if isinstance(module, nn.RMSNorm):
-            return lambda x: F.rms_norm(x, shape, weight, eps)
-        bias = None if module.bias is None else module.bias.to(dtype)
-        return lambda x: torch.layer_norm(x, shape, weight, bias, eps)
 
-    def linear(name: str, weight: Tensor, bias: Tensor | None) -> Function:
+def choose_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pack: bool = False) -> Kernels:
+    """For one call. With `pack`, the matrices are copied into oneDNN's own layout, which a long batch repays."""
+    dtype = choose_dtype(model)
+
+    @functools.cache
+    def choose(module: Any) -> Function:
+        if hasattr(module, "normalized_shape"):
+            return bind_norm(module, dtype)
+        weight, bias = get_matrix(module)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        if int8 is None or not tok.is_cpu or dtype != torch.float32 or weight.size(1) % 32:
-            return float_linear(weight, bias, dtype, pack)
-        return int8_linear(weight, bias, pack, int8, name)
+        exact = bind_float(weight, bias, dtype, pack)
+        suits_int8 = weight.is_cpu and dtype == torch.float32 and weight.size(1) % 32 == 0
+        if int8 is None or not suits_int8 or sys.platform == "win32" or not is_sound(Int8):  # there it is scalar
+            return exact
+        mark = exact(make_probe(weight.size(1)))
+        if module not in int8 or not int8[module].mark.equal(mark):
+            int8[module] = Int8(weight, bias, mark)
+        rough = functools.partial(refine_best, int8[module], weight) if module is model.head else int8[module]
+        return lambda x: rough(x) if x.shape[0] <= 4 else exact(x)  # more rows would gain only with int8 inputs too
 
-    with torch.inference_mode(), without_autocast(tok.device):
-        blocks = [
-            Block(
-                norm(layer.norm1),
-                linear(f"{n}.qkv", layer.self_attn.in_proj_weight, layer.self_attn.in_proj_bias),
-                linear(f"{n}.out", layer.self_attn.out_proj.weight, layer.self_attn.out_proj.bias),
-                norm(layer.norm2),
-                linear(f"{n}.up", layer.linear1.weight, layer.linear1.bias),
-                small_gelu if layer.activation is F.gelu and tok.is_cpu else layer.activation,
-                linear(f"{n}.down", layer.linear2.weight, layer.linear2.bias),
-                layer.norm_first,
-            )
-            for n, layer in enumerate(model.blocks.layers)
-        ]
-        head = linear("head", model.head.weight, model.head.bias)
-        pos = None if model.pos is None else model.pos.weight
-        return Weights(model.config, dtype, tok, pos, blocks, norm(model.blocks.norm), head)
+    return choose
 
 
-def small_gelu(x: Tensor) -> Tensor:
-    """Torch gives contiguous tensors to oneDNN, which takes longer to start than a small one takes to do."""
-    size = x.numel()
-    if size > 2**13 or size % 2 or not x.is_contiguous():
-        return F.gelu(x)
-    return F.gelu(x.as_strided((size // 2, 2), (1, size // 2))).as_strided(x.shape, x.stride())
+def get_matrix(module: Any) -> tuple[Tensor, Tensor | None]:
+    if hasattr(module, "in_proj_weight"):
+        return module.in_proj_weight, module.in_proj_bias
+    return module.weight, module.bias
 
 
-def float_linear(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> Function:
+def bind_norm(module: Any, dtype: torch.dtype) -> Function:
+    shape = module.normalized_shape
+    weight = module.weight.to(dtype)
+    if isinstance(module, nn.RMSNorm):
+        return lambda x: F.rms_norm(x, shape, weight, module.eps)
+    bias = None if module.bias is None else module.bias.to(dtype)
+    return lambda x: torch.layer_norm(x, shape, weight, bias, module.eps)
+
+
+def bind_float(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> Function:
     if weight.dtype != dtype:
         return lambda x: F.linear(x.to(weight.dtype), weight, bias).to(dtype)
-    if not (weight.is_cpu and dtype == torch.float32 and weight.is_contiguous() and works(onednn)):
+    if not (weight.is_cpu and dtype == torch.float32 and weight.is_contiguous() and is_sound(bind_onednn)):
         return lambda x: F.linear(x, weight, bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if pack else weight
+    onednn = bind_onednn(weight, bias, pack)
     slices = (bias.view(8, -1, 1), weight.view(8, -1, weight.size(1))) if len(weight) % 8 == 0 else None
     few_rows = 2**20 / weight.numel() if weight.numel() < 2**18 else 0  # too little work to repay another kernel
 
-    def linear(x: Tensor) -> Tensor:
+    def multiply(x: Tensor) -> Tensor:
         if x.shape[0] < few_rows:
             return F.linear(x, weight, bias)
         if x.shape[0] == 1 and slices:  # eight slices spread over threads, where one thin product does not
             return torch.baddbmm(*slices, x.T.expand(8, -1, -1)).view(1, -1)
-        return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+        return onednn(x)
 
-    return linear
+    return multiply
 
 
-def int8_linear(weight: Tensor, bias: Tensor, pack: bool, copies: dict[str, Int8], name: str) -> Function:
-    """Int8 weights for up to 4 rows. More would gain only with int8 inputs too, which costs trained models too much."""
-    exact = float_linear(weight, bias, torch.float32, pack)
-    if sys.platform == "win32" or not works(int8_weights):  # on Windows it is scalar, and slower than float
-        return exact
-    mark = exact(probe(weight.size(1)))
-    if name not in copies or not copies[name].mark.equal(mark):
-        copies[name] = Int8(*quantize_rows(weight.float().contiguous()), mark)
-    values, scales, _ = copies[name]
-    bias = bias.float()
+def bind_onednn(weight: Tensor, bias: Tensor, pack: bool = True) -> Function:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if pack else weight
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
-    def linear(x: Tensor) -> Tensor:
-        if x.shape[0] > 4:
-            return exact(x)
-        y = int8_weights(x, values, scales, bias)
-        if name == "head":  # it suffers most from int8, so its best logits are redone in float
-            best = y.topk(min(64, y.size(1)), sorted=False).indices
-            redone = torch.bmm(F.embedding(best, weight).float(), x.unsqueeze(2)).squeeze(2)
-            y.scatter_(1, best, redone + bias[best])
-        return y
 
-    return linear
+class Int8:
+    """A linear layer in int8, with a scale for each output, and a mark that changes with the float weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, mark: Any = None) -> None:
+        weight = weight.float().contiguous()
+        self.scales = weight.abs().amax(1).clamp_(min=1e-30).div_(126.9).bfloat16()  # with room for that rounding
+        self.values = (weight / self.scales.float().unsqueeze(1)).round_().to(torch.int8)
+        self.bias = bias.to(torch.float32, copy=True)
+        self.mark = mark
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(x.bfloat16(), self.values, self.scales) + self.bias
+
+
+def refine_best(head: Int8, weight: Tensor, x: Tensor) -> Tensor:
+    """The head suffers most from int8, so its best logits are redone in float."""
+    logits = head(x)
+    best = logits.topk(min(64, logits.size(1)), sorted=False).indices
+    redone = torch.bmm(F.embedding(best, weight).float(), x.unsqueeze(2)).squeeze(2)
+    return logits.scatter_(1, best, redone + head.bias[best])
 
 
 @functools.cache
-def probe(width: int) -> Tensor:
+def make_probe(width: int) -> Tensor:
     """A row with no pattern, whose product with a matrix shows any edit to it."""
     return torch.arange(width, dtype=torch.float32, device="cpu").square().cos()[None]
 
 
-def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Int8 values and a scale a row. The scales are bfloat16, with room for that rounding."""
-    scales = matrix.abs().amax(1).clamp_(min=1e-30).div_(126.9).bfloat16()
-    return (matrix / scales.float().unsqueeze(1)).round_().to(torch.int8), scales
-
-
-def int8_weights(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
-    return torch._weight_int8pack_mm(x.bfloat16(), values, scales) + bias
-
-
-def onednn(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
-    packed = torch.ops.mkldnn._reorder_linear_weight(values * scales.float()[:, None], 16)
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
-
-
 @functools.cache
-def works(kernel: Callable[..., Tensor]) -> bool:
+def is_sound(bind: Callable[[Tensor, Tensor], Function]) -> bool:
     """Whether an x86 kernel exists and is right."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    signs = torch.arange(72 * 64, dtype=torch.float32, device="cpu").square().sin().sign().view(72, 64)
+    signs = make_probe(72 * 64).sign().view(72, 64)
     try:
-        result = kernel(signs[:19], *quantize_rows(signs), signs[:, 1].clone())
+        result = bind(signs, signs[:, 1].clone())(signs[:19])
         return result.allclose(F.linear(signs[:19], signs, signs[:, 1]), rtol=0.02, atol=0.05)
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -1155,7 +1175,7 @@ class Tokenizer:
                 is_a_byte = re.fullmatch("<0x[0-9A-F]{2}>", token["content"])  # which is text, whatever its flag
                 token["special"] = not is_a_byte and bool(token.get("special") or token["content"] in CONTROL_TOKENS)
             self._added = {token["content"] for token in spec["added_tokens"]}
-            kind = builtin_kind(spec)
+            kind = find_builtin_kind(spec)
             self._codec = BuiltinCodec(spec, kind) if kind else LibraryCodec(spec)
             self.kind = self._codec.kind
             self.vocab = self._codec.vocab
@@ -1169,7 +1189,7 @@ class Tokenizer:
 
         self._companions = files = companions or {}
         settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
-        self._named = named_tokens(parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings)
+        self._named = find_named_tokens(parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings)
         marks = {*CONTROL_TOKENS, *(token for token in self._named.values() if len(token.strip()) > 1)}
         self._unlisted = (self.vocab.keys() & marks) - self._codec.special  # `encode` may spell these out
         self._codec.special |= self._unlisted
@@ -1199,9 +1219,9 @@ class Tokenizer:
     def from_file(cls, path: AnyPath) -> "Tokenizer":
         """Read a tokenizer.json, or a folder's, with the files beside it that hold its end tokens and chat template."""
         if Path(path).is_dir():
-            files = between_saves(Path(path), read_tokenizer_files)
-            return cls(files.get(TOKENIZER) or existing_file(Path(path, TOKENIZER)).read_bytes(), files)
-        return cls(existing_file(path).read_bytes())
+            files = read_between_saves(Path(path), read_tokenizer_files)
+            return cls(files.get(TOKENIZER) or require_file(Path(path, TOKENIZER)).read_bytes(), files)
+        return cls(require_file(path).read_bytes())
 
     @classmethod
     def from_text(cls, text: str) -> "Tokenizer":
@@ -1242,7 +1262,7 @@ class Tokenizer:
             raise ValueError(f"token id {unknown.pop()} is not among the tokenizer's {len(self._ids)} ids")
         return self._codec.decode([i for i in ids if not (skip_special_tokens and i in self.special_ids)])
 
-    def lacking(self, rows: int) -> list[int]:
+    def list_unused_rows(self, rows: int) -> list[int]:
         """The rows of an embedding that no token has."""
         return sorted(set(range(rows)) - self._ids) if len(self._ids) < rows else []
 
@@ -1254,14 +1274,14 @@ class Tokenizer:
 
     def save(self, path: AnyPath) -> None:
         path = Path(path, TOKENIZER) if Path(path).is_dir() else Path(path)
-        with staged(path.parent) as stage:
+        with stage_files(path.parent) as stage:
             (stage / path.name).write_bytes(self.source)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self.files)
 
 
-def named_tokens(settings: Settings) -> dict[str, str]:
+def find_named_tokens(settings: Settings) -> dict[str, str]:
     """`bos_token` and the like, from a tokenizer's settings in transformers' format."""
     groups = [group for group in map(settings.get, OWN_NAMES) if isinstance(group, dict)]
     named = {name: token for group in (settings, *groups) for name, token in group.items() if name.endswith("_token")}
@@ -1269,7 +1289,7 @@ def named_tokens(settings: Settings) -> dict[str, str]:
     return {name: token for name, token in named.items() if isinstance(token, str)}
 
 
-def builtin_kind(spec: Settings) -> str | None:
+def find_builtin_kind(spec: Settings) -> str | None:
     """Which of "bytes" and "characters" a tokenizer.json is, if this file can reproduce it exactly."""
     model = spec["model"]
     split = spec.get("pre_tokenizer") or {}
@@ -1291,7 +1311,7 @@ def builtin_kind(spec: Settings) -> str | None:
     return None if split or model["merges"] or model.get("byte_level") or decoder != "Fuse" else "characters"
 
 
-def not_in_vocabulary(text: str) -> ValueError:
+def make_unknown_error(text: str) -> ValueError:
     code = f" (U+{ord(text):04X})" if len(text) == 1 else ""
     return ValueError(f"{text!r}{code} is not in the vocabulary: remove it")
 
@@ -1320,7 +1340,7 @@ class BuiltinCodec:
         self.finders = []
         for normalized in (False, True):
             if contents := [content for content in added if bool(added[content].get("normalized")) is normalized]:
-                self.finders.append(any_of(contents))
+                self.finders.append(match_any(contents))
 
         self.bytes_of = {}
         for token, i in self.vocab.items():
@@ -1346,7 +1366,7 @@ class BuiltinCodec:
     def encode_characters(self, text: str) -> list[int]:
         ids = list(map(self.pieces.get, text, itertools.repeat(self.unknown)))
         if None in ids:
-            raise not_in_vocabulary(text[ids.index(None)])
+            raise make_unknown_error(text[ids.index(None)])
         return ids
 
     def encode_bytes(self, text: str) -> list[int]:
@@ -1357,7 +1377,7 @@ class BuiltinCodec:
                 tokens = [self.byte_ids[byte] for byte in word.encode()]
                 if None in tokens:
                     readable = word.encode()[: tokens.index(None)].decode(errors="ignore")
-                    raise not_in_vocabulary(word[len(readable)])
+                    raise make_unknown_error(word[len(readable)])
                 tokens = merge_pairs(tokens, self.merges)
                 if len(word) < 64 and len(self.words) < 100_000:
                     self.words[word] = tokens
@@ -1371,7 +1391,7 @@ class BuiltinCodec:
         return data.decode(errors="replace")
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def match_any(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
@@ -1456,7 +1476,7 @@ class LibraryCodec:
         except Exception as error:  # the package raises no narrower class
             units = str.split if self.kind.startswith("WordLevel") else list
             if len(units(text)) == 1:
-                raise not_in_vocabulary(text) from None
+                raise make_unknown_error(text) from None
             for token in () if plain else self.special:
                 text = text.replace(token, "")
             for unit in dict.fromkeys(units(text)):
@@ -1467,25 +1487,105 @@ class LibraryCodec:
         return self.reader.decode(ids, skip_special_tokens=False)
 
 
-# ==== 10. Text: streaming, stop strings and scoring ====
+# ==== 10. Text: from prompts to rows, and from their tokens to text ====
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """A text and how it came about."""
+
+    text: str
+    ids: list[int]  # all that were drawn, an end token too
+    logprobs: list[float]  # under the model itself, before temperature and the like
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int  # how many the model read
+
+
+class Writer:
+    """One call of `complete`, `stream` or `chat`. Its prompts are strings, or else conversations."""
+
+    def __init__(self, model: TinyLM, prompts: Sequence[Any], max_new_tokens: int, **options: Any) -> None:
+        for name in options:
+            check_choice("an option", name, (*TextOptions.__annotations__, "details"))
+        tokenizer = require_tokenizer(model)
+        device = model.tok.weight.device
+        self.model = model
+        self.chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
+        self.details = options.pop("details", False)
+
+        stops = as_list(options.pop("stop", None)) + (self.chat.stops if self.chat else [])
+        stops, stop_ids = split_stops(tokenizer, stops)
+        ends = frozenset([*tokenizer.end_ids, *as_list(model.config.eos_token_id), *stop_ids])
+        slide = options.pop("slide", None)
+        limits = Limits(
+            model.block_size, max(1, model.block_size // 4) if slide is None else slide, max_new_tokens, ends
+        )
+
+        if (seed := options.pop("seed", None)) is not None:
+            check_integer("seed", seed, 0, 2**64 - 1)
+            if options.get("generator"):
+                raise ValueError("pass seed or generator, not both")
+            options["generator"] = torch.Generator().manual_seed(int(seed))
+        self.sampler = Sampler(**options)
+        if unused := tokenizer.list_unused_rows(model.vocab_size):
+            self.sampler.banned = torch.tensor(unused, device=device)
+
+        hidden = ends | tokenizer.special_ids
+        self.texts: dict[Row, tuple[Detokenizer, StopMatcher]] = {}
+        for prompt in prompts:
+            if self.chat:
+                ids, owed = self.chat.encode_prompt(prompt, model.block_size), ""
+            else:
+                ids, owed = encode_typed(tokenizer, prompt)
+            row = Row(ids, limits)
+            self.texts[row] = (Detokenizer(tokenizer, row.window, hidden, owed), StopMatcher(stops))
+            if owed and tokenizer._unspaced is not None:
+                self.sampler.banned_first[row] = tokenizer._unspaced.to(device)
+
+    def write(self) -> Iterator[tuple[Row, str]]:
+        """A piece of text for each token, maybe empty."""
+        for row, token in self.model._run(list(self.texts), self.sampler, self.details):
+            detokenizer, stops = self.texts[row]
+            piece = detokenizer.feed(token, is_last=bool(row.finish_reason))
+            piece = stops.feed(piece, is_last=bool(row.finish_reason))
+            if stops.found:
+                row.finish_reason = "stop"
+            yield row, piece
+
+    def stream(self) -> Iterator[str]:
+        if self.details:
+            raise ValueError("stream gives only text: ask complete or chat for details")
+        pieces = (piece for _, piece in self.write())
+        return (piece for piece in (strip_pieces(pieces) if self.chat else pieces) if piece)
+
+    def finish(self) -> list[Any]:
+        pieces: dict[Row, list[str]] = {row: [] for row in self.texts}
+        for row, piece in self.write():
+            pieces[row].append(piece)
+        results = []
+        for row in self.texts:
+            text = "".join(pieces[row]).strip() if self.chat else "".join(pieces[row])
+            read = min(len(row.prompt), self.model.block_size)
+            results.append(Completion(text, row.ids, row.logprobs, row.finish_reason, read) if self.details else text)
+        return results
 
 
 class Detokenizer:
     """Turns one row's tokens into pieces of text, holding back half a character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: frozenset[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: frozenset[int], shown: str) -> None:
         self.codec = tokenizer._codec
         self.hidden = hidden
+        self.shown = shown  # the start of the text, which the prompt has already shown
         self.context = [token for token in prompt if token not in tokenizer.special_ids]  # spacing depends on it
         self.pending: list[int] = []
-        self.known_start = ""  # of the text, which the prompt has already shown
 
     def feed(self, token: int, is_last: bool) -> str:
         if token not in self.hidden:
             self.pending.append(token)
         if piece := self.release(is_last):
-            piece = piece.removeprefix(self.known_start)
-            self.known_start = ""
+            piece = piece.removeprefix(self.shown)
+            self.shown = ""
         return piece
 
     def release(self, is_last: bool) -> str:
@@ -1528,7 +1628,7 @@ class StopMatcher:
         return text[:end]
 
 
-def stripped(pieces: Iterable[str]) -> Iterator[str]:
+def strip_pieces(pieces: Iterable[str]) -> Iterator[str]:
     """The pieces, without whitespace at the start or the end of their whole."""
     held = ""
     started = False
@@ -1540,9 +1640,9 @@ def stripped(pieces: Iterable[str]) -> Iterator[str]:
         yield piece
 
 
-def split_stops(tokenizer: Tokenizer, stop: Any) -> tuple[list[str], list[int]]:
+def split_stops(tokenizer: Tokenizer, stops: list[str]) -> tuple[list[str], list[int]]:
     """The stop strings, and the special tokens among them: those never show in the text."""
-    stops = [composed(tokenizer, check_text("stop", text)) for text in as_list(stop)]
+    stops = [compose_hangul(tokenizer, check_text("stop", text)) for text in stops]
     ids = []
     for text in stops:
         if not text:
@@ -1554,21 +1654,20 @@ def split_stops(tokenizer: Tokenizer, stop: Any) -> tuple[list[str], list[int]]:
     return stops, ids
 
 
-def text_options(given: dict[str, Any], max_new_tokens: int, block_size: int) -> Options:
-    for name in given:
-        check_choice("an option", name, (*TEXT_OPTIONS, "details"))
-    if given.get("slide") is None:
-        given["slide"] = max(1, block_size // 4)
-    check_integer("slide", given["slide"], 1, block_size)
-    if (seed := given.pop("seed", None)) is not None:
-        check_integer("seed", seed, 0, 2**64 - 1)
-        if given.get("generator"):
-            raise ValueError("pass seed or generator, not both")
-        given["generator"] = torch.Generator().manual_seed(int(seed))
-    return Options(max_new_tokens, **given)
+def encode_typed(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], str]:
+    """The ids, and a last space if that is left out, to be written by the model as the start of its next word."""
+    prompt = compose_hangul(tokenizer, check_text("the prompt", prompt))
+    ids = tokenizer.encode_prompt(prompt)
+    if not ids:
+        raise ValueError(f"the prompt {prompt!r} is empty: it needs at least one token")
+    if prompt.endswith(" ") and (shorter := tokenizer.encode_prompt(prompt[:-1])):
+        is_own_token = shorter == ids[:-1] and tokenizer._unspaced is not None
+        if is_own_token or shorter == ids:
+            return shorter, " "
+    return ids, ""
 
 
-def composed(tokenizer: Tokenizer, text: str) -> str:
+def compose_hangul(tokenizer: Tokenizer, text: str) -> str:
     """Hangul as whole syllables, unless the vocabulary spells it better in parts, as macOS often delivers it."""
     whole = re.sub("[\u1100-\u11ff]+", lambda parts: unicodedata.normalize("NFC", parts[0]), text)
     if whole == text:
@@ -1580,34 +1679,7 @@ def composed(tokenizer: Tokenizer, text: str) -> str:
     return min(lengths, key=lengths.__getitem__, default=whole)
 
 
-def prompt_ids(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], bool]:
-    """The ids, and whether a last space was left out, to be written by the model as the start of its next word."""
-    prompt = composed(tokenizer, check_text("the prompt", prompt))
-    ids = tokenizer.encode_prompt(prompt)
-    if not ids:
-        raise ValueError(f"the prompt {prompt!r} is empty: it needs at least one token")
-    if prompt.endswith(" ") and (shorter := tokenizer.encode_prompt(prompt[:-1])):
-        is_own_token = shorter == ids[:-1] and tokenizer._unspaced is not None
-        if is_own_token or shorter == ids:
-            return shorter, True
-    return ids, False
-
-
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    """A text and how it came about."""
-
-    text: str
-    ids: list[int]  # all that were drawn, an end token too
-    logprobs: list[float]  # under the model itself, before temperature and the like
-    finish_reason: str  # "stop" or "length"
-    prompt_tokens: int  # how many the model read
-
-
-def result_of(row: Row, text: str, details: bool) -> str | Completion:
-    return (
-        Completion(text, row.ids, row.logprobs, row.finish_reason or "length", row.prompt_tokens) if details else text
-    )
+# ==== 11. Scoring ====
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1619,85 +1691,76 @@ class Score:
     perplexity: float
     bits_per_char: float
 
-    @classmethod
-    def of(cls, logprobs: list[float], characters: int) -> "Score":
+
+class ScoredText:
+    """A token that holds both the context's end and the text's start is the text's, as " park" is after "the "."""
+
+    def __init__(self, tokenizer: Tokenizer, context: str, text: Any) -> None:
+        context = compose_hangul(tokenizer, check_text("context", context))
+        text = compose_hangul(tokenizer, check_text("the text to score", text))
+        self.ids = tokenizer.encode_prompt(context + text)
+        unscored, _ = find_boundary(tokenizer, self.ids, tokenizer.encode_prompt(context))
+        self.first = max(1, unscored)  # the first id that counts: nothing predicts the very first
+        if self.first >= len(self.ids):
+            fault = "too short" if text else "empty"
+            raise ValueError(f"the text to score {text!r} is {fault}: nothing is left to predict")
+        self.characters = len(text)
+        if not unscored:
+            start = tokenizer.decode(self.ids[:1]).rstrip("\ufffd")
+            if not (context + text).startswith(" "):
+                start = start.lstrip(" ")  # some tokenizers add one
+            self.characters = len(context + text) - len(start)
+        self.logprobs = [0.0] * len(self.ids)
+
+    def summarise(self) -> Score:
+        logprobs = self.logprobs[self.first :]
         nats = -math.fsum(logprobs)
         loss = nats / len(logprobs)
         perplexity = math.inf if loss > 709 else math.exp(loss)
-        return cls(logprobs, loss, perplexity, nats / math.log(2) / max(1, characters))
+        return Score(logprobs, loss, perplexity, nats / math.log(2) / max(1, self.characters))
 
 
-class ScoredText(NamedTuple):
-    ids: list[int]
-    first: int  # the first id that counts
-    characters: int  # of the text from there on
+def predict_texts(model: TinyLM, texts: list[ScoredText], stride: int, progress: Progress | None) -> None:
+    """Fill in the log-probability of each token that counts. Past the first window, each moves on by `stride`."""
+    spans = []  # a text, the places that are read, and those that are predicted
+    for text in texts:
+        first = text.first
+        start = max(0, min(first + stride, len(text.ids)) - 1 - model.block_size)
+        while first < len(text.ids):
+            end = min(start + model.block_size + 1, len(text.ids))
+            spans.append((text, slice(start, end - 1), slice(first, end)))
+            start += stride
+            first = end
+
+    score = model._choose_scorer()
+    done = 0
+    total = sum(len(text.ids) - text.first for text in texts)
+    for group in group_by_length(spans, lambda span: span[1].stop - span[1].start):
+        windows = [text.ids[read] for text, read, _ in group]
+        targets = [text.ids[predicted] for text, _, predicted in group]
+        batch = make_batch(windows, model.tok.weight.device, [len(own) for own in targets])
+        logprobs = iter(score(batch, [token for own in targets for token in own]))
+        for text, _, predicted in group:
+            text.logprobs[predicted] = itertools.islice(logprobs, predicted.stop - predicted.start)
+        done += len(batch.keep)
+        if progress:
+            progress(done, total)
 
 
-def scored_text(tokenizer: Tokenizer, context: str, text: Any) -> ScoredText:
-    """A token that holds the end of the context and the start of the text counts as the text's: " park" does,
-    for the context "to the " and the text "park"."""
-    context = composed(tokenizer, check_text("context", context))
-    text = composed(tokenizer, check_text("the text to score", text))
-    ids = tokenizer.encode_prompt(context + text)
-    first, _ = split_point(tokenizer, ids, tokenizer.encode_prompt(context))
-    if max(1, first) >= len(ids):
-        raise ValueError(
-            f"the text to score {text!r} is {'too short' if text else 'empty'}: nothing is left to predict"
-        )
-    if first:
-        return ScoredText(ids, first, len(text))
-    unscored = tokenizer.decode(ids[:1]).rstrip("\ufffd")  # nothing predicts the very first token
-    if not (context + text).startswith(" "):
-        unscored = unscored.lstrip(" ")  # some tokenizers add one
-    return ScoredText(ids, 1, len(context + text) - len(unscored))
-
-
-def split_point(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tuple[int, bool]:
+def find_boundary(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tuple[int, bool]:
     """How many ids lie within a start of their text, whose own ids are `known`, and whether the next lies partly so."""
-    start = count = shared_length(ids, known)
+    start = count = count_shared(ids, known)
     rest = tokenizer.decode(known[start:])  # which what follows may have made split otherwise
     while count < len(ids) and rest and rest.startswith(tokenizer.decode(ids[start : count + 1])):
         count += 1
     return count, tokenizer.decode(ids[start:count]) != rest
 
 
-def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+def count_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def log_probabilities(
-    model: TinyLM, texts: list[ScoredText], stride: int, progress: Progress | None
-) -> list[list[float]]:
-    """Predict each token that counts, once. Past the first window, each moves on by `stride` tokens."""
-    results = [[0.0] * (len(text.ids) - 1) for text in texts]  # by the position that predicts
-    spans = []  # (text, window's start, first position that counts, window's end)
-    for n, result in enumerate(results):
-        first = texts[n].first - 1
-        start = max(0, min(first + stride, len(result)) - model.block_size)
-        while first < len(result):
-            end = min(start + model.block_size, len(result))
-            spans.append((n, start, first, end))
-            start += stride
-            first = end
-
-    score = model._scorer()
-    done = 0
-    total = sum(len(text.ids) - text.first for text in texts)
-    for members in similar_lengths([end - start for _, start, _, end in spans], 512):
-        group = [spans[i] for i in members]
-        windows = [texts[n].ids[start:end] for n, start, _, end in group]
-        (batch,) = batches(windows, [end - first for *_, first, end in group], model.tok.weight.device)
-        targets = [token for n, _, first, end in group for token in texts[n].ids[first + 1 : end + 1]]
-        values = iter(score(batch, targets))
-        for n, _, first, end in group:
-            results[n][first:end] = itertools.islice(values, end - first)
-        done += len(targets)
-        if progress:
-            progress(done, total)
-    return [result[text.first - 1 :] for result, text in zip(results, texts, strict=True)]
-
-
-# ==== 11. Chat: the folder's Hugging Face template, or else the harness's format ====
+# ==== 12. Chat: the folder's Hugging Face template, or else the harness's format ====
 
 HARNESS_CHAT = """\
 {%- for message in messages -%}
@@ -1716,7 +1779,7 @@ TEMPLATE_SECONDS = 2  # of work for a template, and more for a long conversation
 TEMPLATE_BYTES = 2**27  # of all that it builds, likewise
 
 
-def plain_messages(messages: Any) -> Messages:
+def check_messages(messages: Any) -> Messages:
     """The messages, checked, as transformers hands them to a template. Each content is one string."""
     example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
@@ -1766,7 +1829,7 @@ def compile_template(source: str) -> Any:
         name = "meter_argument" if is_argument else "meter"
         return nodes.Filter(child, name, [], [], None, None, lineno=child.lineno, environment=sandbox)
 
-    sandbox = new_sandbox()
+    sandbox = make_sandbox()
     source = GENERATION_TAG.sub(lambda tag: tag[1] + ("endfilter" if tag[2] else "filter generation"), source)
     tree = sandbox.parse(source)
     check_names(target.attr for target in tree.find_all(nodes.NSRef))
@@ -1776,7 +1839,7 @@ def compile_template(source: str) -> Any:
     return sandbox.from_string(tree)
 
 
-def new_sandbox() -> Any:
+def make_sandbox() -> Any:
     from jinja2 import pass_context, utils
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -1819,7 +1882,7 @@ def check_names(names: Any) -> Any:
     return names
 
 
-def new_meter(characters: int) -> Callable[[int], None]:
+def make_meter(characters: int) -> Callable[[int], None]:
     """What is told each value's size, and stops a template that does too much for a conversation so long."""
     deadline = time.thread_time() + TEMPLATE_SECONDS + characters / 10_000
     room = TEMPLATE_BYTES + 1000 * characters
@@ -1853,7 +1916,7 @@ class ChatFormat:
         markers = {token for token in tokenizer._added if after.startswith(token) and re.search(r"[^\w\s]", token)}
         markers |= tokenizer.vocab.keys() & re.findall(r"<\S+?>|\[\S+?\]", after)
         self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted
-        self.special = any_of(tokenizer._codec.special | markers)
+        self.special = match_any(tokenizer._codec.special | markers)
 
         # A reply ends at the token after it, which may be another for the last. Or else at text that opens a turn.
         self.end_tokens = self.special.findall(after)[:1]
@@ -1869,7 +1932,7 @@ class ChatFormat:
 
     def render(self, messages: Messages, is_prompt: bool = False, cut: str = "") -> str:
         """`cut` stands at each {% generation %} and its end."""
-        own = {"<meter>": new_meter(len(repr(messages))), "<cut>": cut, **self.tokenizer._named}
+        own = {"<meter>": make_meter(len(repr(messages))), "<cut>": cut, **self.tokenizer._named}
         try:
             return compile_template(self.template).render(own, messages=messages, add_generation_prompt=is_prompt)
         except Exception as error:  # a template may fail in any way
@@ -1893,7 +1956,7 @@ class ChatFormat:
 
     def disguise(self, text: str) -> str:
         """A special token in a message is kept from the template under another name, which `encode` spells out."""
-        text = composed(self.tokenizer, check_text("a message", text))
+        text = compose_hangul(self.tokenizer, check_text("a message", text))
         return self.special.sub(lambda token: f"{self.mark}{token[0].encode().hex()}_", text)
 
     def reveal(self, disguised: re.Match[str]) -> str:
@@ -1917,7 +1980,7 @@ class ChatFormat:
                 run += part
         return ids + encode(run)
 
-    def prompt(self, messages: Messages, block_size: int) -> list[int]:
+    def encode_prompt(self, messages: Messages, block_size: int) -> list[int]:
         """The conversation, less the oldest turns that do not fit. A system message at its start stays."""
         self.check_roles(messages)
         messages = map_texts(messages, self.disguise)
@@ -1929,7 +1992,7 @@ class ChatFormat:
             raise ValueError(f"the last turn takes {len(last)} tokens, but the window holds {block_size}: shorten it")
         return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)) <= block_size)])
 
-    def with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
+    def encode_with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """A token counts if any of it is a reply's. Each stretch's tokens are counted among its neighbours'."""
         self.check_roles(messages)
         messages = map_texts(messages, self.disguise)
@@ -1943,8 +2006,8 @@ class ChatFormat:
         for n, stretch in enumerate(stretches):
             before = "".join(stretches[max(0, n - 2) : n])
             around = self.encode(before + stretch + "".join(stretches[n + 1 : n + 3]))
-            start, is_shared_start = split_point(self.tokenizer, around, self.encode(before))
-            end, is_shared_end = split_point(self.tokenizer, around, self.encode(before + stretch))
+            start, is_shared_start = find_boundary(self.tokenizer, around, self.encode(before))
+            end, is_shared_end = find_boundary(self.tokenizer, around, self.encode(before + stretch))
             mask += [True] * (end + is_shared_end - start) if n % 2 else [False] * (end - start - is_shared_start)
         if len(mask) != len(ids):
             raise ValueError("cannot tell which tokens are the replies: end each turn of the template with a newline")
@@ -1983,9 +2046,9 @@ class ChatFormat:
             whole = re.compile(re.sub(r"\d+", r"\\d+", re.escape(tails[key]))).match(
                 text, place
             )  # turns may be counted
-            return whole.end() if whole else place + shared_length(tails[key], text[place : place + len(tails[key])])
+            return whole.end() if whole else place + count_shared(tails[key], text[place : place + len(tails[key])])
 
-        stops = any_of(self.stops)
+        stops = match_any(self.stops)
         end = 0
         for n, message in enumerate(messages):
             if message["role"] != "assistant" or not (n in ends or n - 1 in ends or end):  # old turns may be left out
@@ -2001,7 +2064,7 @@ class ChatFormat:
             yield (end := stop.end() if stop else max(start, follow(last, n + 1, is_prompt=False)))
 
 
-# ==== 12. Checkpoints: from tensors and settings to a model ====
+# ==== 13. Checkpoints: from tensors and settings to a model ====
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 ACTIVATION_NAME = "(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?"
@@ -2014,13 +2077,16 @@ SETTING_NAMES = {
 }
 
 
-def read_checkpoint(path: Path, trust: bool) -> Any:
+Sources = dict[str, Settings]  # by where in a checkpoint they stand
+
+
+def read_checkpoint(path: Path, trust: bool, how_to_trust: str) -> Any:
     """Unpickle tensors and plain values, and nothing else. Tensors are mapped, so optimizer state stays on disk."""
-    existing_file(path)
+    require_file(path)
     if torch.__version__ < "2.10" and not trust:  # TorchVersion compares as a version
         raise ValueError(
             f"a crafted checkpoint can run code on torch {torch.__version__} (CVE-2026-24747): upgrade to 2.10 or "
-            f"later, or pass trust=True (--trust-checkpoint) if you know where {path} came from"
+            f"later, or pass {how_to_trust} if you know where {path} came from"
         )
     try:
         can_map = zipfile.is_zipfile(path)
@@ -2039,7 +2105,7 @@ def read_checkpoint(path: Path, trust: bool) -> Any:
         ) from error
 
 
-def bare_state(state: State) -> State:
+def unwrap_state(state: State) -> State:
     """The tensors, without wrappers in their names or a prefix that they all share, such as `net.`, and pruned."""
     state = {WRAPPERS.sub("", f".{name}"): t for name, t in state.items() if isinstance(t, Tensor)}
     apply_pruning(state)
@@ -2053,39 +2119,48 @@ def apply_pruning(state: State) -> None:
             state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
 
 
-def read_record(record: Tensor) -> dict[str, Any]:
-    return parse_json(RECORD, bytes(record.float().round().byte().tolist()))
+class Record(dict[str, Any]):
+    """Settings in Config's own terms. Other projects give the keys of the later formats other meanings."""
 
 
-def find_settings(checkpoint: Any) -> dict[str, Settings]:
-    """Each dict in a checkpoint, such as `hparams`, and each state_dict's own record, by where it stands."""
-    sources: dict[str, Settings] = {}
-    places = [("", checkpoint)]
+def read_record(tensor: Tensor) -> Record:
+    return Record(parse_json(RECORD, bytes(tensor.float().round().byte().tolist())))
+
+
+def walk_dicts(checkpoint: Any) -> Iterator[tuple[tuple[Any, ...], dict[Any, Any]]]:
+    """Each dict in a checkpoint, with the keys and indices that lead to it."""
+    queue: list[Any] = [((), checkpoint)] if isinstance(checkpoint, dict) else []
     seen = set()
-    for where, place in places:
-        if not isinstance(place, dict | list | tuple) or id(place) in seen:
-            continue
-        seen.add(id(place))
-        items = place.items() if isinstance(place, dict) else enumerate(place)
+    for path, place in queue:
+        visit = (id(place), all(isinstance(key, str) for key in path))  # once by names, even if a list holds it too
+        if visit not in seen:
+            seen.add(visit)
+            items = place.items() if isinstance(place, dict) else enumerate(place)
+            queue += [((*path, key), value) for key, value in items if isinstance(value, dict | list | tuple)]
+            if isinstance(place, dict):
+                yield path, place
+
+
+def find_settings(checkpoint: Any) -> Sources:
+    """Each dict in a checkpoint, such as `hparams`, and each state_dict's own record."""
+    sources: Sources = {}
+    for path, place in walk_dicts(checkpoint):
+        where = ".".join(map(str, path))
         settings = {}
-        for key, value in items:
-            if isinstance(value, dict | list | tuple):
-                places.append((f"{where}.{key}".lstrip("."), value))
+        for key, value in place.items():
             if isinstance(key, str) and key.endswith(RECORD) and isinstance(value, Tensor):
                 sources[f"TinyLM's record {where}.{key}"] = read_record(value)
             elif isinstance(key, str) and not isinstance(value, Tensor):
                 settings[key] = value
         if settings.get("init_from", "scratch") != "scratch":  # nanoGPT and llama2.c then ignored the shape here
             settings = {key: value for key, value in settings.items() if key not in ("n_head", "n_heads")}
-        part = where.lower().rpartition(".")[2]
-        if "." in where and not re.search(MODELS_OWN, part) and not any(is_key_of("n_head", key) for key in settings):
-            settings = {
-                f"{part}_{k}" if is_key_of("activation", k) else k: v for k, v in settings.items()
-            }  # a probe's?
+        _, is_nested, part = where.lower().rpartition(".")
+        if is_nested and not re.search(MODELS_OWN, part) and not any(is_key_of("n_head", key) for key in settings):
+            settings = {f"{part}_{k}" if is_key_of("activation", k) else k: v for k, v in settings.items()}
         sources[where or "the checkpoint"] = settings
         for entry in getattr(place, "_metadata", {}).values():
             if "tinyllm" in entry:
-                sources[f"TinyLM's metadata in {where or 'the state_dict'}"] = entry["tinyllm"]
+                sources[f"TinyLM's metadata in {where or 'the state_dict'}"] = Record(entry["tinyllm"])
     return sources
 
 
@@ -2093,85 +2168,97 @@ def is_key_of(setting: str, key: str) -> bool:
     return bool(re.fullmatch(SETTING_NAMES.get(setting, setting), key, re.IGNORECASE))
 
 
-def settle(setting: str, sources: Mapping[str, Settings]) -> tuple[Any, str]:
-    """A setting's value and the source that states it, or (None, ""). Sources that disagree are an error."""
+def find_claims(setting: str, sources: Sources) -> list[tuple[Any, str]]:
+    """Each value that is stated for a setting, under any of its names, and where."""
     claims = []
     for source, settings in sources.items():
         for name, value in settings.items():
             if value is not None and is_key_of(setting, name):
                 claims.append((value.lower() if isinstance(value, str) else value, source))
+    return claims
+
+
+def check_agreement(setting: str, claims: list[tuple[Any, str]]) -> None:
     if any(value != claims[0][0] for value, _ in claims):
         raise ValueError(f"{setting} is in conflict: " + ", but ".join(f"{v!r} from {source}" for v, source in claims))
-    return claims[0] if claims else (None, "")
 
 
-def near_misses(sources: Mapping[str, Settings]) -> dict[str, Any]:
+def look_up(setting: str, sources: Sources, default: Any = None) -> Any:
+    claims = find_claims(setting, sources)
+    check_agreement(setting, claims)
+    return claims[0][0] if claims else default
+
+
+def find_near_misses(sources: Sources) -> dict[str, Any]:
     """Settings such as probe_activation, which may be the model's activation or another part's."""
     found = {name: value for settings in sources.values() for name, value in settings.items() if value}
     return {name: value for name, value in found.items() if re.fullmatch(rf".+_{ACTIVATION_NAME}", name.lower())}
 
 
-def describe(state: State, sources: Mapping[str, Settings]) -> Config:
-    """The config of these weights: sizes from their shapes, and the rest from `sources`. Other projects give the keys
-    of format 2 other meanings, so those are taken only from a source whose name starts with "TinyLM"."""
-    records = {name: settings for name, settings in sources.items() if name.startswith("TinyLM")}
-    own = {
-        key: value
-        for key in ("changed", "final_norm", *FORMAT_2_KEYS)
-        if (value := settle(key, records)[0]) is not None
-    }
-    if own.get("changed"):
+def find_switches(sources: Sources, has_final_bias: bool) -> dict[str, Any]:
+    """Config's fields as the sources state them, but for the head count and the activation."""
+    records: Sources = {source: settings for source, settings in sources.items() if isinstance(settings, Record)}
+    if look_up("changed", records):
         raise ValueError("this TinyLM's layers were changed before it was saved: rebuild it, and use load_state_dict")
-    is_rotary = own.get("positions") == "rope"
-    is_untied = any(settings.get("tie_word_embeddings") is False for settings in sources.values())
-    if "head.weight" in state and not is_untied:
-        state.setdefault("tok.weight", state["head.weight"])  # either name may stand for a tied pair
-    for name in ("tok.weight", "blocks.layers.0.linear2.weight", *(() if is_rotary else ["pos.weight"])):
-        if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
-            raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
-    switches = {name: own[name] for name in FORMAT_2_KEYS if name in own}
-    if (norm_first := settle("norm_first", sources)[0]) is not None:
-        switches["norm_first"] = norm_first
-    final_norm = own.get("final_norm", "layernorm" if "blocks.norm.bias" in state else "rmsnorm")
-    settle("final_norm", {**sources, "the tensors": {"final_norm": final_norm}})
-    if own.get("norm", "layernorm") == "layernorm":
-        settle("layer_norm_eps", {**sources, "what would be built": {"layer_norm_eps": own.get("norm_eps", 1e-5)}})
-    n_head, _ = settle("n_head", sources)
-    if n_head is None:
+    found = {name: look_up(name, records, getattr(Config, name)) for name in list_later_keys(1)}
+    found["norm_first"] = look_up("norm_first", sources, True)
+    found["final_norm"] = look_up("final_norm", records, "layernorm" if has_final_bias else "rmsnorm")
+    if found["positions"] == "rope":
+        found["block_size"] = look_up("block_size", records)
+    found["tie_word_embeddings"] = all(own.get("tie_word_embeddings") is not False for own in sources.values())
+    found["eos_token_id"] = [i for settings in sources.values() for i in as_list(settings.get("eos_token_id"))]
+
+    check_agreement("final_norm", [*find_claims("final_norm", sources), (found["final_norm"], "the tensors")])
+    if found["norm"] == "layernorm":
+        built = (1e-5 if found["norm_eps"] is None else found["norm_eps"], "what would be built")
+        check_agreement("layer_norm_eps", [*find_claims("layer_norm_eps", sources), built])
+    return found
+
+
+def infer_harness_config(state: State, sources: Sources) -> Config:
+    """Nothing is guessed but GELU, for a model that is the harness's in all else."""
+    switches = find_switches(sources, "blocks.norm.bias" in state)
+    config = infer_config(state, switches | {"n_head": look_up("n_head", sources, 1)})
+    if not find_claims("n_head", sources):
         raise ValueError("the checkpoint does not record its head count, nor do shapes show it: pass n_head (--n-head)")
-    activation, _ = settle("activation", sources)
-    doubts = [
-        f", only {k} {v!r}" for k, v in near_misses(sources).items() if isinstance(v, str) and v.lower() != "gelu"
-    ]
-    if activation is None and (doubts or final_norm != "rmsnorm"):
+    misses = find_near_misses(sources).items()
+    doubts = [f", only {key} {value!r}" for key, value in misses if isinstance(value, str) and value.lower() != "gelu"]
+    if not find_claims("activation", sources) and (doubts or config.final_norm != "rmsnorm"):
         advice = f"pass activation (--activation {'|'.join(ACTIVATIONS)})"
         raise ValueError(f"the checkpoint does not record its activation{''.join(doubts[:1])}: {advice}")
+    return dataclasses.replace(config, activation=look_up("activation", sources, "gelu"))
 
+
+def infer_config(state: State, settings: Settings) -> Config:
+    """What the tensors show, and the rest from `settings`."""
+    may_be_tied = settings.get("tie_word_embeddings", True)
+    has_table = settings.get("positions") != "rope"
+    if "head.weight" in state and may_be_tied:
+        state.setdefault("tok.weight", state["head.weight"])  # either name may stand for a tied pair
+    for name in ("tok.weight", "blocks.layers.0.linear2.weight", *["pos.weight"] * has_table):
+        if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
+            raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
     tok = state["tok.weight"]
-    ends = [i for settings in sources.values() for i in as_list(settings.get("eos_token_id"))]
-    return Config(
-        vocab_size=tok.size(0),
-        d_model=tok.size(1),
-        n_head=n_head,
-        n_layer=count_layers(state),
-        d_ff=state["blocks.layers.0.linear2.weight"].size(1),
-        block_size=settle("block_size", records)[0] if is_rotary else len(state["pos.weight"]),
-        activation="gelu" if activation is None else activation,
-        final_norm=final_norm,
-        tie_word_embeddings=not is_untied and same(state.get("head.weight", tok), tok),
-        head_bias="head.bias" in state,
-        eos_token_id=end_setting(ends, len(tok)),
-        **switches,
-    )
+    shown = {
+        "vocab_size": tok.size(0),
+        "d_model": tok.size(1),
+        "n_layer": count_layers(state),
+        "d_ff": state["blocks.layers.0.linear2.weight"].size(1),
+        "block_size": len(state["pos.weight"]) if has_table else settings["block_size"],
+        "tie_word_embeddings": may_be_tied and are_equal(state.get("head.weight", tok), tok),
+        "head_bias": "head.bias" in state,
+        "eos_token_id": pack_ends(as_list(settings.get("eos_token_id")), len(tok)),
+    }
+    return Config(**{**settings, **shown})
 
 
-def end_setting(ids: list[Any], vocab_size: int) -> int | list[int] | None:
+def pack_ends(ids: Iterable[Any], vocab_size: int) -> int | list[int] | None:
     """None, one id or several. GPT-2 configs keep 50256 whatever their vocabulary, so some are out of range."""
-    ids = list(dict.fromkeys(i for i in ids if type(i) is int and 0 <= i < vocab_size))
-    return ids if len(ids) > 1 else next(iter(ids), None)
+    ends = list(dict.fromkeys(i for i in ids if type(i) is int and 0 <= i < vocab_size))
+    return ends if len(ends) > 1 else next(iter(ends), None)
 
 
-def same(a: Tensor, b: Tensor) -> bool:
+def are_equal(a: Tensor, b: Tensor) -> bool:
     return a.is_set_to(b) or a.equal(b.to(a.dtype))
 
 
@@ -2189,7 +2276,7 @@ class SkipInit(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def build(cls: type[Model], config: Config, device: str | torch.device) -> Model:
+def construct_model(cls: type[Model], config: Config, device: str | torch.device) -> Model:
     """A subclass gets the settings that its constructor takes."""
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -2200,12 +2287,12 @@ def build(cls: type[Model], config: Config, device: str | torch.device) -> Model
     except TypeError as error:
         raise TypeError(f"cannot build {cls.__name__} from a config ({error}): give it defaults") from error
     model.config = dataclasses.replace(model.config, eos_token_id=config.eos_token_id)
-    for name in vars(config):
-        settle(name, {"the weights": vars(config), f"{cls.__name__}'s constructor": vars(model.config)})
+    for name, value in vars(config).items():
+        check_agreement(name, [(value, "the weights"), (getattr(model.config, name), f"{cls.__name__}'s constructor")])
     return model
 
 
-def assemble(
+def assemble_model(
     cls: type[Model],
     state: State,
     config: Config,
@@ -2225,17 +2312,19 @@ def assemble(
     if count_layers(state) != config.n_layer:
         raise ValueError(f"the config says n_layer is {config.n_layer}, but the weights have {count_layers(state)}")
     with contextlib.suppress(ValueError):
-        own_source()
+        read_own_source()
 
     head = state.pop("head.weight", None) if config.tie_word_embeddings else None
     if head is not None:
         state.setdefault("tok.weight", head)  # either name may stand for the pair
-    model: Any = build(TinyLM, config, "meta")
+    model: Any = construct_model(TinyLM, config, "meta")
     check_weights(state, model, dtype)
-    if head is not None and not same(head, state["tok.weight"]):
+    if head is not None and not are_equal(head, state["tok.weight"]):
         raise ValueError("head.weight differs from tok.weight: set tie_word_embeddings to false in config.json")
     if cls is not TinyLM:
-        model = build(cls, config, "meta" if cls.__init__ is Network.__init__ else device)  # it may add buffers
+        model = construct_model(
+            cls, config, "meta" if cls.__init__ is Network.__init__ else device
+        )  # it may add buffers
     for name in state:
         state[name] = state[name].detach().to(device, dtype)
     model.load_state_dict({"head.weight": state["tok.weight"]} | state, assign=True)
@@ -2269,9 +2358,8 @@ def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
 
 
-# ==== 13. Folders: reading one model whole, and replacing it whole ====
+# ==== 14. Folders: reading one model whole, and replacing it whole ====
 
-FORMAT_VERSION = 2
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 MODEL_FILE = "modeling_tinyllm.py"
@@ -2284,7 +2372,7 @@ TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKEN
 LOCK = ".tinyllm-lock"
 PENDING = ".tinyllm-new"  # a folder of new files on their way in. Once it has config.json, they are the model
 GONE = ".gone"  # ends the name of an empty file there, which says that the new model has no such file
-EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13)  # of this file, by `checksum`
+EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13, 0x701C928E)  # of this file, by `compute_checksum`
 HUB_ADVICE = {
     "ModuleNotFoundError": "pip install huggingface_hub",
     "GatedRepoError": "it is gated, so accept its terms on its page and run `hf auth login`",
@@ -2292,10 +2380,8 @@ HUB_ADVICE = {
     "RevisionNotFoundError": "it has no such revision",
 }
 
-Result = TypeVar("Result")
 
-
-def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
+def fetch_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
     """The path itself, unless it is a Hub id and nothing here: then the id's data files, downloaded."""
     is_hub_id = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     if not is_hub_id or Path(path).parent.exists() or Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
@@ -2309,7 +2395,7 @@ def local_folder(path: AnyPath, revision: str | None = None, files: Sequence[str
         raise FileNotFoundError(f"{path} is no folder here, and cannot be had from the Hub: {advice}") from error
 
 
-def locate(folder: Path, name: str) -> Path:
+def locate_file(folder: Path, name: str) -> Path:
     """Where a model's file is. During a save, and after one that was killed, it may not be in its place yet."""
     new = folder / PENDING / name
     is_pending = (folder / PENDING / CONFIG).exists() and (new.exists() or new.with_name(name + GONE).exists())
@@ -2317,17 +2403,17 @@ def locate(folder: Path, name: str) -> Path:
 
 
 def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
-    config = read_config(locate(folder, CONFIG))
+    config = read_config(locate_file(folder, CONFIG))
     files = read_tokenizer_files(folder)
-    return config, read_weights(locate(folder, WEIGHTS)), files if TOKENIZER in files else None
+    return config, read_weights(locate_file(folder, WEIGHTS)), files if TOKENIZER in files else None
 
 
-def between_saves(folder: Path, read: Callable[[Path], Result]) -> Result:
+def read_between_saves(folder: Path, read: Callable[[Path], Item]) -> Item:
     """Read until no save came between."""
 
     def stamp() -> Iterator[Any]:
         for name in (CONFIG, WEIGHTS, *TOKENIZER_FILES):
-            yield (path := locate(folder, name))
+            yield (path := locate_file(folder, name))
             with contextlib.suppress(OSError):
                 yield (status := path.stat()).st_ino, status.st_ctime_ns
 
@@ -2351,11 +2437,10 @@ def read_config(path: Path) -> Config:
             raise ValueError(f"format_version {version} is newer than this file reads: use the folder's {MODEL_FILE}")
         if missing := [name for name in SIZES if name not in stored]:
             raise ValueError(f"it lacks {', '.join(missing)}; tinyllm-export converts other projects' folders")
-        if version == 1:  # its readers ignored these, so they may hold anything
-            stored = {name: value for name, value in stored.items() if name not in FORMAT_2_KEYS}
         if "format_version" not in stored:  # the original file let this key hold anything
-            stored["eos_token_id"] = end_setting(as_list(stored.get("eos_token_id")), stored["vocab_size"])
-        return Config(**{name: value for name, value in stored.items() if name in Config.__dataclass_fields__})
+            stored["eos_token_id"] = pack_ends(as_list(stored.get("eos_token_id")), stored["vocab_size"])
+        keys = Config.__dataclass_fields__.keys() - list_later_keys(version)  # the others may hold anything
+        return Config(**{name: stored[name] for name in keys & stored.keys()})
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot use {path}: {error}") from None
 
@@ -2365,23 +2450,23 @@ def read_weights(path: Path) -> State:
     load_file: Any = safetensors.torch.load_file
     try:
         if "backend" in inspect.signature(load_file).parameters:
-            return load_file(existing_file(path), backend="pread")
-        return {name: tensor.clone() for name, tensor in load_file(existing_file(path)).items()}
+            return load_file(require_file(path), backend="pread")
+        return {name: tensor.clone() for name, tensor in load_file(require_file(path)).items()}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors ({error}): copy or download it again") from None
 
 
 def read_tokenizer_files(folder: Path) -> Files:
-    return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := locate(folder, name)).is_file()}
+    return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := locate_file(folder, name)).is_file()}
 
 
-def tokenizer_files(model: TinyLM) -> Files:
+def get_tokenizer_files(model: TinyLM) -> Files:
     tokenizer = model._tokenizer or {}
     return tokenizer if isinstance(tokenizer, dict) else tokenizer.files
 
 
 @functools.cache
-def own_source() -> bytes:
+def read_own_source() -> bytes:
     """This file, or its part of a notebook's cell. It is read at the first load, while its folder is still there."""
     text = "".join(linecache.getlines(gelu_tanh.__code__.co_filename, globals()))
     if text and "__file__" in globals():
@@ -2391,15 +2476,15 @@ def own_source() -> bytes:
     return f"{found[0]}\n".encode()
 
 
-def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -> None:
+def write_model(folder: Path, model: TinyLM) -> None:
     stored = {"model_type": "tinyllm", "format_version": model.config.format_version}
     for name, value in vars(model.config).items():
-        if value is not None and (name not in FORMAT_2_KEYS or model.config.format_version > 1):
+        if value is not None and name not in list_later_keys(model.config.format_version):
             stored[name] = value
     write_json(folder / CONFIG, stored)
-    for name, contents in {MODEL_FILE: own_source(), **tokenizer_files(model)}.items():
+    for name, contents in {MODEL_FILE: read_own_source(), **get_tokenizer_files(model)}.items():
         (folder / name).write_bytes(contents)
-    if b"TinyLMTokenizer" in tokenizer_files(model).get(TOKENIZER_CONFIG, b""):  # an add-on's, which stays behind
+    if b"TinyLMTokenizer" in get_tokenizer_files(model).get(TOKENIZER_CONFIG, b""):  # an add-on's, which stays behind
         settings = read_json(folder / TOKENIZER_CONFIG).items()
         write_json(folder / TOKENIZER_CONFIG, {k: v for k, v in settings if "TinyLMTokenizer" not in str(v)})
     tensors = {}
@@ -2407,7 +2492,7 @@ def write_model(folder: Path, model: TinyLM, dtype: torch.dtype | None = None) -
     for name, tensor in model.named_parameters():
         is_shared = tensor.untyped_storage().data_ptr() in storages  # which safetensors refuses
         storages.add(tensor.untyped_storage().data_ptr())
-        tensors[name] = tensor.detach().to("cpu", dtype, copy=is_shared).contiguous()
+        tensors[name] = tensor.detach().to("cpu", copy=is_shared).contiguous()
     try:
         safetensors.torch.save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     except ImportError as error:
@@ -2427,27 +2512,30 @@ def holds_a_model(folder: Path) -> bool:
     return stored.get("model_type") == "tinyllm" or (stored.keys() >= {*SIZES} and (folder / WEIGHTS).exists())
 
 
-def add_ons(folder: Path) -> list[str]:
+def list_add_ons(folder: Path) -> list[str]:
     return [path.name.removesuffix("_tinyllm.py") for path in folder.glob("*_tinyllm.py") if path.name != MODEL_FILE]
 
 
-def checksum(text: bytes) -> int:
+def compute_checksum(text: bytes) -> int:
     return zlib.crc32(b"\n".join(text.removeprefix(b"\xef\xbb\xbf").splitlines()))
 
 
 def is_edited(model_file: Path) -> bool:
     """Whether it is neither this file nor an earlier release's."""
-    return model_file.is_file() and checksum(model_file.read_bytes()) not in (checksum(own_source()), *EARLIER_RELEASES)
+    return model_file.is_file() and compute_checksum(model_file.read_bytes()) not in (
+        compute_checksum(read_own_source()),
+        *EARLIER_RELEASES,
+    )
 
 
 def check_nothing_is_lost(folder: Path, stage: Path) -> None:
     """A save replaces only a model's own files: no edited model file, nor one that an add-on was made for."""
     is_ours = holds_a_model(folder)
-    if is_ours and is_edited(folder / MODEL_FILE) and not add_ons(folder):
+    if is_ours and is_edited(folder / MODEL_FILE) and not list_add_ons(folder):
         raise ValueError(f"{folder / MODEL_FILE} is edited, or a later release's: import that one, or move it away")
     for new in stage.iterdir():
         old = folder / new.name
-        needs_to_stay = not is_ours or (new.name == MODEL_FILE and add_ons(folder))
+        needs_to_stay = not is_ours or (new.name == MODEL_FILE and list_add_ons(folder))
         if needs_to_stay and old.exists() and old.read_bytes().splitlines() != new.read_bytes().splitlines():
             if is_ours:
                 advice = "keep a copy of any edits, and export the folder onto itself, with --force"
@@ -2455,7 +2543,7 @@ def check_nothing_is_lost(folder: Path, stage: Path) -> None:
             raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
 
 
-def reconcile(folder: Path, stage: Path) -> list[str]:
+def carry_over(folder: Path, stage: Path) -> list[str]:
     """Carry what outlasts a model from the folder into the stage, and name the files that go with the old model."""
     old = read_tokenizer_files(folder)
     new = read_tokenizer_files(stage)
@@ -2467,7 +2555,7 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
     new_config = read_json(stage / CONFIG)
     kept = {key: value for key, value in old_config.items() if key not in Config.__dataclass_fields__}
     write_json(stage / CONFIG, kept | new_config)
-    outdated = [f"{name}/model.{name}" for name in add_ons(folder)]  # an add-on's own form of the weights
+    outdated = [f"{name}/model.{name}" for name in list_add_ons(folder)]  # an add-on's own form of the weights
     kept = parse_json(TOKENIZER_CONFIG, old.get(TOKENIZER_CONFIG, b"{}"))
     if old.get(TOKENIZER) != new.get(TOKENIZER):
         outdated += old
@@ -2481,7 +2569,7 @@ def reconcile(folder: Path, stage: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> Iterator[Path]:
+def stage_files(folder: Path, check: Callable[[Path, Path], None] | None = None) -> Iterator[Path]:
     """A temporary folder whose files then replace `folder`'s, all or none, once `check` has seen both."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file: name a folder")
@@ -2490,7 +2578,7 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
     try:
         yield stage
         folder.mkdir(exist_ok=True)
-        with locked(folder, stage):
+        with lock_folder(folder, stage):
             finish_save(folder)  # one that was killed
             if check:
                 check(folder, stage)
@@ -2500,7 +2588,7 @@ def staged(folder: Path, check: Callable[[Path, Path], None] | None = None) -> I
 
 
 @contextlib.contextmanager
-def locked(folder: Path, stage: Path) -> Iterator[None]:
+def lock_folder(folder: Path, stage: Path) -> Iterator[None]:
     import filelock  # which comes with torch
 
     try:
@@ -2522,12 +2610,12 @@ def locked(folder: Path, stage: Path) -> Iterator[None]:
 
 def replace_files(folder: Path, stage: Path) -> None:
     """If one file changes, that is one rename. Several go through PENDING."""
-    for name in reconcile(folder, stage) if (stage / WEIGHTS).exists() else ():
+    for name in carry_over(folder, stage) if (stage / WEIGHTS).exists() else ():
         if (folder / name).exists() and not (stage / name).exists():
             (stage / name).parent.mkdir(exist_ok=True)
             (stage / (name + GONE)).touch()
-    changed = [name for name in files_in(stage) if not is_same_file(stage / name, folder / name)]
-    for name in files_in(stage):
+    changed = [name for name in list_files(stage) if not is_same_file(stage / name, folder / name)]
+    for name in list_files(stage):
         if (folder / name).is_dir():
             raise ValueError(f"{folder / name} is a folder, where a file belongs: choose another place")
         with (stage / name).open("r+b") as file:
@@ -2550,10 +2638,10 @@ def finish_save(folder: Path) -> None:
     if (pending / CONFIG).exists():
         try:
             (folder / CONFIG).unlink(missing_ok=True)
-            for name in (name for name in files_in(pending) if name.endswith(GONE)):
+            for name in (name for name in list_files(pending) if name.endswith(GONE)):
                 (folder / name.removesuffix(GONE)).unlink(missing_ok=True)
                 (pending / name).unlink()
-            move_files(files_in(pending), pending, folder)
+            move_files(list_files(pending), pending, folder)
         except OSError as error:
             raise OSError(
                 f"the new model is saved and loads, but partly from {pending}: {error}. Save again"
@@ -2568,7 +2656,7 @@ def move_files(names: Iterable[str], source: Path, target: Path) -> None:
         os.replace(source / name, target / name)
 
 
-def files_in(folder: Path) -> list[str]:
+def list_files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
@@ -2576,7 +2664,9 @@ def is_same_file(new: Path, old: Path) -> bool:
     return old.is_file() and old.lstat().st_mode == new.stat().st_mode and filecmp.cmp(new, old, shallow=False)
 
 
-# ==== 14. Checks on arguments and files ====
+# ==== 15. Checks on arguments and files ====
+
+MOST_PADDING = 128  # rows that round an embedding up to a faster size
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, kind: type = numbers.Real) -> None:
@@ -2594,6 +2684,13 @@ check_integer = functools.partial(check_number, kind=numbers.Integral)
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_switch(name: str, value: Any, default: Any, *others: Any) -> None:
+    if not isinstance(others[0], tuple):
+        check_choice(name, value, (default, *others))
+    elif value is not default:
+        check_number(name, value, *others[0])
 
 
 def check_text(name: str, text: Any) -> str:
@@ -2618,13 +2715,13 @@ def check_id_range(ids: Tensor, vocab_size: int) -> None:
 
 
 def check_fit(tokenizer: Tokenizer, rows: int, presumed: bool = False) -> None:
-    """A tokenizer that is only presumed to belong may leave at most 128 rows of the embedding unused."""
-    if not 0 <= rows - tokenizer.vocab_size <= (128 if presumed else rows):
+    """A tokenizer that is only presumed to belong may leave no more of the embedding unused than its padding."""
+    if not 0 <= rows - tokenizer.vocab_size <= (MOST_PADDING if presumed else rows):
         sizes = f"the tokenizer has {tokenizer.vocab_size} tokens and the embedding {rows} rows"
         raise ValueError(f"{sizes}, so it is probably another model's: use the one from training")
 
 
-def unpad(ids: Tensor, attention_mask: Any) -> list[list[int]]:
+def strip_padding(ids: Tensor, attention_mask: Any) -> list[list[int]]:
     """Each row of ids without its left padding."""
     if attention_mask is None:
         return ids.tolist()
@@ -2653,7 +2750,7 @@ def check_contents(name: AnyPath, start: bytes) -> None:
         raise ValueError(f"{name} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
-def existing_file(path: AnyPath) -> Path:
+def require_file(path: AnyPath) -> Path:
     """The path, once it is known to be a file with its real contents."""
     path = Path(path)
     if path.is_dir() or not path.exists():
@@ -2666,7 +2763,7 @@ def existing_file(path: AnyPath) -> Path:
 
 def read_text(path: AnyPath, encoding: str = "utf-8-sig") -> str:
     try:
-        return existing_file(path).read_text(encoding)
+        return require_file(path).read_text(encoding)
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
 
@@ -2679,17 +2776,17 @@ def parse_json(name: AnyPath, source: bytes) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(path, existing_file(path).read_bytes())
+    return parse_json(path, require_file(path).read_bytes())
 
 
 def write_json(path: Path, content: Settings) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
-# ==== 15. Command line ====
+# ==== 16. Command line ====
 
 
-def argument_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Write, chat and score text with a small GPT.")
     add = parser.add_argument
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -2723,13 +2820,13 @@ def unescape(text: str) -> str:
 def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     """Load the model that was named, or else the folder's own: its weights, failing those its one checkpoint."""
     stated = {"n_head": args.n_head, "activation": args.activation}
-    places = [local_folder(args.model)] if args.model else [Path(__file__).parent, Path.cwd()]
+    places = [fetch_folder(args.model)] if args.model else [Path(__file__).parent, Path.cwd()]
     for place in places:
         found = [place] if place.is_file() else sorted(place.glob("*.pt"))
-        if locate(place, WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
+        if locate_file(place, WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
             model = cls.from_pretrained(place, args.device, quantize=args.quantize)
             for setting in stated:
-                settle(setting, {"you": stated, CONFIG: vars(model.config)})
+                check_agreement(setting, find_claims(setting, {"you": stated, CONFIG: vars(model.config)}))
             return model
         if len(found) > 1:
             raise ValueError(f"choose a checkpoint with --model: {', '.join(map(str, found))}")
@@ -2740,30 +2837,32 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
-def given_options(args: argparse.Namespace) -> Settings:
-    return {name: value for name, value in vars(args).items() if name in TEXT_OPTIONS and value is not None}
+def pick_options(args: argparse.Namespace) -> Settings:
+    return {
+        name: value for name, value in vars(args).items() if name in TextOptions.__annotations__ and value is not None
+    }
 
 
 def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace) -> str:
-    row, stream = model._pieces(prompt, args.max_new_tokens, given_options(args))
-    if isinstance(prompt, str) and row.prompt_tokens < (length := row.prompt_length):
-        print(
-            f"[the model sees only the last {row.prompt_tokens:,} of the prompt's {length:,} tokens]", file=sys.stderr
-        )
+    writer = Writer(model, [prompt], args.max_new_tokens, **pick_options(args))
+    (row,) = writer.texts
+    if len(row.window) < len(row.prompt):
+        notice = f"the model sees only the last {len(row.window):,} of the prompt's {len(row.prompt):,} tokens"
+        print(f"[{notice}]", file=sys.stderr)
     started = time.perf_counter()
-    pieces = []
+    text = ""
     print(prompt if isinstance(prompt, str) else "", end="", flush=True)
-    for piece in stream:
+    for piece in writer.stream():
         print(piece, end="", flush=True)
-        pieces.append(piece)
+        text += piece
     print(flush=True)
-    print(f"[{len(pieces)} tokens, {len(pieces) / (time.perf_counter() - started):.0f} a second]", file=sys.stderr)
-    return "".join(pieces)
+    print(f"[{len(row.ids)} tokens, {len(row.ids) / (time.perf_counter() - started):.0f} a second]", file=sys.stderr)
+    return text
 
 
 def hold_chat(model: TinyLM, args: argparse.Namespace) -> None:
     history = [] if args.system is None else [{"role": "system", "content": args.system}]
-    model.chat([*history, {"role": "user", "content": ""}], 0, **given_options(args))  # fail before anything is typed
+    model.chat([*history, {"role": "user", "content": ""}], 0, **pick_options(args))  # fail before anything is typed
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):
@@ -2797,7 +2896,7 @@ def print_score(model: TinyLM, path: str) -> None:
 def print_info(model: TinyLM) -> None:
     facts = {**vars(model.config), "parameters": f"{sum(p.numel() for p in model.parameters()):,}"}
     try:
-        tokenizer = model._required_tokenizer()
+        tokenizer = require_tokenizer(model)
         facts["tokenizer"] = f"{tokenizer.kind}, {tokenizer.vocab_size:,} tokens"
     except ValueError as error:
         facts["tokenizer"] = error
@@ -2828,7 +2927,7 @@ def run_command(command: Callable[[], None]) -> int:
 
 
 def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
-    args = argument_parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
 
     def command() -> None:
         if args.system is not None and not args.chat:

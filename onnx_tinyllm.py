@@ -8,7 +8,7 @@
 
 From a shell: python onnx_tinyllm.py "Once upon a time".
 
-The graph is made from the model in memory, by running the model file's block on symbols. The sampler and the token
+The graph is made from the model in memory, by running the model file's network on symbols. The sampler and the token
 loop are the model file's too. In shapes, B counts rows and T tokens.
 """
 
@@ -21,7 +21,7 @@ import platform
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,22 +29,23 @@ from torch import Tensor, nn
 
 import modeling_tinyllm
 from modeling_tinyllm import (
+    Backend,
     Batch,
-    Block,
+    Cache,
     CachedStep,
     Completion,
     Config,
-    Options,
     Row,
+    Sampler,
     Score,
     Tokenizer,
-    bind,
+    TorchBackend,
     check_range,
-    decode,
-    draw,
+    choose_kernels,
+    get_matrix,
     is_customised,
     main,
-    rotation,
+    make_rotation,
 )
 
 try:
@@ -64,7 +65,7 @@ GUESSES = 7  # tokens that a draft runs ahead
 
 
 class Value(NamedTuple):
-    """A tensor in a graph, with the two operations that a block does by itself."""
+    """A tensor in a graph."""
 
     graph: "Graph"
     name: str
@@ -72,25 +73,41 @@ class Value(NamedTuple):
     def __add__(self, other: Any) -> "Value":  # type: ignore[override]
         return self.graph.op("Add", self, other)
 
-    def __getitem__(self, keep: Any) -> "Value":  # type: ignore[override]
-        return self.graph.op("GatherND", self, keep)
+    def __mul__(self, other: Any) -> "Value":  # type: ignore[override]
+        return self.graph.op("Mul", self, other)
 
 
-class Graph:
-    """A graph under construction. Its layers use only standard operators."""
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "gelu": lambda x: x.graph.op("Gelu", x, approximate="none"),
+    "gelu_tanh": lambda x: x.graph.op("Gelu", x, approximate="tanh"),
+    "relu": lambda x: x.graph.op("Relu", x),
+    "silu": lambda x: x * x.graph.op("Sigmoid", x),
+}
+
+
+def check_support(config: Config) -> None:
+    if config.activation not in ACTIVATIONS:
+        raise ValueError(f"the ONNX add-on has no activation {config.activation!r}: use modeling_tinyllm alone")
+
+
+class Graph(Backend):
+    """A graph under construction, and all operations but attention's, in standard operators."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
-        self.config: Config = model.config
+        check_support(model.config)
+        super().__init__(model, positions=None)  # a subclass names its own inputs
         self.head_size = self.config.d_model // self.config.n_head
         self.nodes: list[Any] = []
         self.constants: dict[str, Array] = {}
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
 
+    def make_value(self, name: str) -> Value:
+        return Value(weakref.proxy(self), name)  # so that the constants go when the graph does
+
     def input(self, name: str, dtype: Any, *shape: int | str) -> Value:
         self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
-        return Value(self, name)
+        return self.make_value(name)
 
     def output(self, name: str, *shape: int | str) -> str:
         self.outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
@@ -100,7 +117,7 @@ class Graph:
         if value is None or isinstance(value, Value):
             return value.name if value else ""
         if isinstance(value, Tensor):
-            value = array(value)
+            value = to_array(value)
         name = f"constant{len(self.constants)}"
         value = np.asarray(value, np.float32 if type(value) is float else None, order="C")
         self.constants[name] = value.astype(np.int64) if value.dtype == np.int32 else value  # NumPy's int may be that
@@ -110,69 +127,41 @@ class Graph:
         domain, _, kind = kind.rpartition(".")
         names = names or (f"{kind}{len(self.nodes)}",)
         self.nodes.append(helper.make_node(kind, map(self.name_of, inputs), names, domain=domain, **attributes))
-        return Value(self, names[0])
+        return self.make_value(names[0])
+
+    def lookup(self, table: nn.Embedding, ids: Value) -> Value:
+        return self.op("Gather", table.weight, ids)
 
     def norm(self, module: Any, x: Value) -> Value:
         if isinstance(module, nn.LayerNorm):
             return self.op("LayerNormalization", x, module.weight, module.bias, epsilon=float(module.eps))
-        if module is None:
-            return x
         mean_square = self.op("ReduceMean", self.op("Pow", x, 2.0), [-1])
-        return self.op("Mul", self.op("Div", x, self.op("Sqrt", mean_square + float(module.eps))), module.weight)
+        return self.op("Div", x, self.op("Sqrt", mean_square + float(module.eps))) * module.weight
 
-    def linear(self, weight: Array, bias: Array | None, x: Value, name: str) -> Value:
+    def linear(self, module: nn.Module, x: Value) -> Value:
+        weight, bias = map(to_array, get_matrix(module))
         y = self.op("MatMul", x, weight.T)
         return y if bias is None else y + bias
 
-    def activation(self, x: Value) -> Value:
-        if self.config.gated_mlp:
-            names = (f"gate{len(self.nodes)}", f"up{len(self.nodes)}")
-            x = self.op("Split", x, names=names, axis=-1, num_outputs=2)
-        if self.config.activation == "silu":
-            x = self.op("Mul", x, self.op("Sigmoid", x))
-        elif self.config.activation == "relu":
-            x = self.op("Relu", x)
-        else:
-            x = self.op("Gelu", x, approximate="tanh" if self.config.activation == "gelu_tanh" else "none")
-        return self.op("Mul", x, Value(self, names[1])) if self.config.gated_mlp else x
+    def halve(self, x: Value) -> list[Value]:
+        names = (f"gate{len(self.nodes)}", f"up{len(self.nodes)}")
+        self.op("Split", x, names=names, axis=-1, num_outputs=2)
+        return [self.make_value(name) for name in names]
 
-    def attention_layers(self, attention: Any) -> list[tuple[Array, Array | None]]:
-        """The weights and biases on either side of attention."""
-        out = attention.out_proj
-        return [(array(attention.in_proj_weight), array(attention.in_proj_bias)), (array(out.weight), array(out.bias))]
+    def activate(self, x: Value) -> Value:
+        return ACTIVATIONS[self.config.activation](x)
 
-    def rotary_tables(self) -> tuple[Array, Array]:
+    def add(self, x: Value, branch: Value) -> Value:
+        return x + branch
+
+    def make_rotary_tables(self) -> tuple[Array, Array]:
         """The cosines and the sines, (position, head size / 2): what a rotation makes of 1 paired with 0."""
         ones = (torch.arange(self.head_size) < self.head_size // 2).float()
-        turned = rotation(torch.arange(self.model.block_size), self.head_size, self.config.rope_theta)(ones)
-        cos, sin = turned[:, 0, 0].chunk(2, 1)
-        return array(cos), array(sin)
+        rotate = make_rotation(torch.arange(self.model.block_size), self.head_size, self.config.rope_theta)
+        cos, sin = rotate(ones)[0].chunk(2, 1)
+        return to_array(cos), to_array(sin)
 
-    def logits(self, ids: Value, positions: Value, attend: Callable[[int, Value], Value], keep: Any = None) -> Value:
-        model = self.model
-        x: Any = self.op("Gather", model.tok.weight, ids)
-        if model.pos is not None:
-            x = x + self.op("Gather", model.pos.weight, positions)
-        for n, layer in enumerate(model.blocks.layers):
-            qkv, out = self.attention_layers(layer.self_attn)
-            steps: list[Any] = [
-                functools.partial(self.norm, layer.norm1),
-                functools.partial(self.linear, *qkv, name=f"{n}.qkv"),
-                functools.partial(self.linear, *out, name=f"{n}.out"),
-                functools.partial(self.norm, layer.norm2),
-                functools.partial(self.linear, array(layer.linear1.weight), array(layer.linear1.bias), name=f"{n}.up"),
-                self.activation,
-                functools.partial(
-                    self.linear, array(layer.linear2.weight), array(layer.linear2.bias), name=f"{n}.down"
-                ),
-                layer.norm_first,
-            ]
-            is_last = n == len(model.blocks.layers) - 1
-            x = Block(*steps).run(x, functools.partial(attend, n), keep if is_last else None)  # type: ignore[arg-type]
-        x = self.norm(model.blocks.norm, x)
-        return self.linear(array(model.head.weight), array(model.head.bias), x, name="head")
-
-    def proto(self, outside: dict[str, Array]) -> Any:
+    def make_proto(self, outside: dict[str, Array]) -> Any:
         """The ONNX model. The constants in `outside` are left out, for the runtime to be handed."""
         tensors = []
         for name, value in self.constants.items():
@@ -188,7 +177,7 @@ class Graph:
         return helper.make_model(graph, opset_imports=versions, ir_version=9)
 
 
-def array(tensor: Tensor | None) -> Any:
+def to_array(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().float().numpy()
 
 
@@ -201,72 +190,91 @@ class FastGraph(Graph):
     def __init__(self, model: Any, precision: str) -> None:
         super().__init__(model)
         self.precision = precision
-        self.inputs_seen = {} if precision == "float32" else sizes_of_inputs(model)
+        self.inputs_seen = {} if precision == "float32" else measure_inputs(model)
         self.uneven = find_uneven(self.inputs_seen)
-        is_rotary = model.pos is None
-        self.padded_size = round_up(self.head_size, 16 if is_rotary else 8)  # what the attention kernel takes
+        self.is_rotary = self.config.positions == "rope"
+        self.padded_size = round_up(self.head_size, 16 if self.is_rotary else 8)  # what the attention kernel takes
         ids = self.input("ids", np.int64, "B", "T")
-        positions = self.input("positions", np.int64, "B", "T")
-        keep = self.input("keep", np.int64, 1, "kept", 2)
-        ends = self.input("ends", np.int32, "B")  # each row's last position
-        length = self.input("length", np.int32, 1)  # the furthest of those, plus one
+        self.positions = self.input("positions", np.int64, "B", "T")
+        self.keep = self.input("keep", np.int64, 1, "kept", 2)
+        self.ends = self.input("ends", np.int32, "B")  # each row's last position
+        self.length = self.input("length", np.int32, 1)  # the furthest of those, plus one
         targets = self.input("targets", np.int64, 1, "scored", 1)
-        rotary: list[Any] = [None, None]
-        if is_rotary:
+        self.has_just_kept = False
+        self.rotary: list[Any] = [None, None]
+        if self.is_rotary:
             padding = ((0, 0), (0, (self.padded_size - self.head_size) // 2))
-            rotary = [Value(self, self.name_of(np.pad(table, padding))) for table in self.rotary_tables()]
+            self.rotary = [self.make_value(self.name_of(np.pad(table, padding))) for table in self.make_rotary_tables()]
 
         # A sink that takes no attention changes no result, but selects the kernel that is faster on short texts.
-        sink = Value(self, self.name_of(np.full(self.config.n_head, -1e30, np.float32)))
+        self.sink = self.make_value(self.name_of(np.full(self.config.n_head, -1e30, np.float32)))
 
-        def attend(layer: int, qkv: Value) -> Value:
-            shape = ("B", self.config.n_head, "room", self.padded_size)
-            past = [self.input(f"past{2 * layer + n}", np.float32, *shape) for n in range(2)]
-            names = (f"mixed{layer}", *(self.output(f"present{2 * layer + n}", *shape) for n in range(2)))
-            inputs = (qkv, None, None, *past, ends, length, *rotary, None, None, sink)
-            heads = {"num_heads": self.config.n_head, "kv_num_heads": self.config.n_head}
-            scale = self.head_size**-0.5
-            return self.op(
-                "com.microsoft.GroupQueryAttention", *inputs, names=names, scale=scale, do_rotary=is_rotary, **heads
-            )
-
-        self.logits(ids, positions, attend, keep)
+        self.run(ids)
         self.nodes[-1].output[0] = self.output("logits", 1, "kept", self.config.vocab_size)
         branches = {
-            "then_branch": branch(
+            "then_branch": make_branch(
                 helper.make_node("LogSoftmax", ["logits"], ["logprobs"], axis=2),
                 helper.make_node("GatherElements", ["logprobs", targets.name], ["picked"], axis=2),
             ),
-            "else_branch": branch(helper.make_node("Cast", [targets.name], ["none"], to=TensorProto.FLOAT)),
+            "else_branch": make_branch(helper.make_node("Cast", [targets.name], ["none"], to=TensorProto.FLOAT)),
         }
         self.op("If", self.input("scoring", np.bool_, 1), names=(self.output("scores", 1, "scored", 1),), **branches)
 
-    def attention_layers(self, attention: Any) -> list[tuple[Array, Array | None]]:
-        """Each head is filled up with zeros, half by half, so that rotary pairs stay half a head apart."""
-        (qkv, qkv_bias), (out, out_bias) = super().attention_layers(attention)
-        if self.padded_size == self.head_size:
-            return [(qkv, qkv_bias), (out, out_bias)]
-        places = np.arange(self.head_size)
-        places[self.head_size // 2 :] += (self.padded_size - self.head_size) // 2
+    def split_heads(self, qkv: Value) -> tuple[Value, None, None]:
+        return qkv, None, None  # the attention kernel takes the three as one
 
-        def pad(rows: Any) -> Array:
-            heads = rows.reshape(-1, self.head_size, *rows.shape[1:])
-            padded = np.zeros((len(heads), self.padded_size, *rows.shape[1:]), np.float32)
-            padded[:, places] = heads
-            return padded.reshape(-1, *rows.shape[1:])
+    def rotate(self, x: Any) -> Any:
+        return x  # and rotates them
 
-        return [(pad(qkv), pad(qkv_bias)), (pad(out.T).T, out_bias)]
+    def attend(self, layer: int, q: Value, k: Any, v: Any) -> Value:
+        shape = ("B", self.config.n_head, "room", self.padded_size)
+        past = [self.input(f"past{2 * layer + n}", np.float32, *shape) for n in range(2)]
+        present = [self.output(f"present{2 * layer + n}", *shape) for n in range(2)]
+        mixed = self.op(
+            "com.microsoft.GroupQueryAttention",
+            *(q, k, v, *past, self.ends, self.length, *self.rotary, None, None, self.sink),
+            names=(f"mixed{layer}", *present),
+            num_heads=self.config.n_head,
+            kv_num_heads=self.config.n_head,
+            scale=self.head_size**-0.5,
+            do_rotary=self.is_rotary,
+        )
+        self.has_just_kept = layer == len(self.model.blocks.layers) - 1
+        return self.op("GatherND", mixed, self.keep) if self.has_just_kept else mixed
 
-    def linear(self, weight: Array, bias: Array | None, x: Value, name: str) -> Value:
+    def add(self, x: Value, branch: Value) -> Value:
+        if self.has_just_kept:
+            x = self.op("GatherND", x, self.keep)
+            self.has_just_kept = False
+        return x + branch
+
+    def linear(self, module: nn.Module, x: Value) -> Value:
+        weight, bias = map(to_array, get_matrix(module))
+        if hasattr(module, "in_proj_weight"):
+            weight, bias = self.pad_heads(weight), self.pad_heads(bias)
+        elif any(module is layer.self_attn.out_proj for layer in self.model.blocks.layers):
+            weight = self.pad_heads(weight.T).T
+
         if self.precision == "float32":
             y = self.op("com.microsoft.FusedMatMul", x, weight, transB=1)
-        elif name in self.uneven:
-            y = self.int8_with_care(weight, x, self.inputs_seen[name], in_float=16 if name == "head" else 0)
+        elif module in self.uneven:
+            y = self.int8_with_care(weight, x, self.inputs_seen[module], 16 if module is self.model.head else 0)
         elif self.precision == "int8 by row":
             y = self.int8_by_row(weight, x)
         else:
             y = self.int8_by_block(weight, x, 128)
         return y if bias is None or not bias.any() else y + bias
+
+    def pad_heads(self, rows: Array) -> Array:
+        """Each head is filled up with zeros, half by half, so that rotary pairs stay half a head apart."""
+        if self.padded_size == self.head_size:
+            return rows
+        places = np.arange(self.head_size)
+        places[self.head_size // 2 :] += (self.padded_size - self.head_size) // 2
+        heads = rows.reshape(-1, self.head_size, *rows.shape[1:])
+        padded = np.zeros((len(heads), self.padded_size, *rows.shape[1:]), np.float32)
+        padded[:, places] = heads
+        return padded.reshape(-1, *rows.shape[1:])
 
     def int8_by_row(self, weight: Array, x: Value) -> Value:
         """A scale for each token and one for each output. For many tokens it is the faster of the two."""
@@ -296,36 +304,34 @@ class FastGraph(Graph):
         return y + self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T) if in_float else y
 
 
-def find_uneven(inputs_seen: dict[str, Array]) -> set[str]:
-    """The matrices whose inputs are far from noise, which gives 4 here. If most are, the model bears little in any."""
-    found = {name for name, own in inputs_seen.items() if np.median(own.max(1) / (own.mean(1) + 1e-30)) >= 10}
+def find_uneven(inputs_seen: dict[nn.Module, Array]) -> set[nn.Module]:
+    """The layers whose inputs are far from noise, which gives 4 here. If most are, the model bears little in any."""
+    found = {layer for layer, own in inputs_seen.items() if np.median(own.max(1) / (own.mean(1) + 1e-30)) >= 10}
     return set(inputs_seen) if 2 * len(found) > len(inputs_seen) else found
 
 
-def sizes_of_inputs(model: Any) -> dict[str, Array]:
-    """How large each input of each matrix is, (tokens, inputs), on a fixed run of tokens."""
-    sizes = {}
+class Watcher(TorchBackend):
+    """Keeps how large each input of each linear layer is, (tokens, inputs)."""
 
-    def watched(name: str, linear: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def run(x: Tensor) -> Tensor:
-            sizes[name] = x.abs().numpy()
-            return linear(x)
+    def __init__(self, model: Any, positions: Tensor) -> None:
+        super().__init__(model, positions, choose_kernels(model))
+        self.sizes: dict[nn.Module, Array] = {}
 
-        return run
+    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
+        self.sizes[module] = x.abs().numpy()
+        return x if module is self.model.head else super().linear(module, x)
 
-    weights = bind(model)
-    for n, block in enumerate(weights.blocks):
-        linears: Any = {role: watched(f"{n}.{role}", getattr(block, role)) for role in ("qkv", "out", "up", "down")}
-        weights.blocks[n] = block._replace(**linears)
+
+def measure_inputs(model: Any) -> dict[nn.Module, Array]:
+    """On a fixed run of tokens."""
     positions = torch.arange(min(16, model.block_size))[None]
+    watcher = Watcher(model, positions)
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        decode(
-            weights._replace(head=watched("head", lambda x: x)), (positions * 37 + 262) % model.vocab_size, positions
-        )
-    return sizes
+        watcher.run((positions * 37 + 262) % model.vocab_size)
+    return watcher.sizes
 
 
-def branch(*nodes: Any) -> Any:
+def make_branch(*nodes: Any) -> Any:
     result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
     return helper.make_graph(nodes, result.name, [], [result])
 
@@ -381,7 +387,7 @@ class Session:
             check_range(name, parameter, torch.float32)  # int8 would turn NaN into a number
         with torch.device("cpu"):  # whatever the default is
             graph = FastGraph(model, precision)
-        self.cache_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
+        self.store_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
         self.vocab_size = model.config.vocab_size
         large = {name: value for name, value in graph.constants.items() if value.size > 1024}
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}
@@ -395,21 +401,21 @@ class Session:
         settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # A thread that waits for work spins, against those of other sessions. A small model has no time to wake one.
         settings.add_session_config_entry("session.intra_op.spin_duration_us", "100" if is_large(model) else "1000")
-        source = graph.proto(large).SerializeToString()
+        source = graph.make_proto(large).SerializeToString()
         self.runtime = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
         Process.runtimes.add(self.runtime)
 
-    def new_cache(self, rows: int, length: int) -> Array:
-        layers, two, heads, size = self.cache_shape
+    def allocate_store(self, rows: int, length: int) -> Array:
+        layers, two, heads, size = self.store_shape
         return np.zeros((layers, two, rows, heads, length, size), np.float32)
 
 
 class Run:
     """A session bound to arrays: write into the inputs, call it, and read the outputs."""
 
-    def __init__(self, session: Session, cache: Array, B: int, T: int, keep: Array, targets: Any = ()) -> None:
+    def __init__(self, session: Session, store: Array, B: int, T: int, keep: Array, targets: Any = ()) -> None:
         self.session = session
-        self.cache = cache
+        self.store = store
         self.ids = np.zeros((B, T), np.int64)
         self.positions = np.zeros((B, T), np.int64)
         self.ends = np.zeros(B, np.int32)
@@ -425,7 +431,7 @@ class Run:
         names = ("ids", "positions", "ends", "length", "keep", "targets", "scoring")
         inputs = {name: getattr(self, name) for name in names}
         outputs = {"logits": self.logits, "scores": self.scores}
-        for n, part in enumerate(part for layer in cache for part in layer):
+        for n, part in enumerate(part for layer in store for part in layer):
             inputs[f"past{n}"] = outputs[f"present{n}"] = part[:B]
         for attach, arrays in ((self.binding.bind_input, inputs), (self.binding.bind_output, outputs)):
             for name, value in arrays.items():
@@ -446,91 +452,97 @@ class Run:
         return self.result
 
 
-def read(session: Session, batch: Batch, cache: Array, targets: Any = ()) -> Run:
+def read_batch(session: Session, batch: Batch, store: Array, targets: Any = ()) -> Run:
     B, T = batch.ids.shape
-    run = Run(session, cache, B, T, batch.keep.numpy(), targets)
+    run = Run(session, store, B, T, batch.keep.numpy(), targets)
     run(batch.ids.numpy(), [0] * B)
     return run
 
 
-# ==== 3. Steps for the model file's token loop ====
+# ==== 3. Steps and a sampler for the model file's token loop ====
 
 
 class OnnxStep(CachedStep):
-    def __init__(self, sessions: list[Session], rows: list[Row], options: Options) -> None:
+    def __init__(self, sessions: list[Session], rows: list[Row]) -> None:
         self.session = sessions[0]  # for whole windows
         self.stepper = sessions[-1]  # for one token a row
         self.runs: dict[Any, Run] = {}
         self.device = torch.device("cpu")
-        self.open(rows, options)
+        self.cache = Cache(rows, self.session.allocate_store)
 
-    def new_cache(self, rows: int, length: int) -> Array:
-        return self.session.new_cache(rows, length)
+    def read(self, batch: Batch, cache: Cache) -> Tensor:
+        return read_batch(self.session, batch, cache.store).result
 
-    def read(self, batch: Batch, cache: Array) -> Tensor:
-        return read(self.session, batch, cache).result
-
-    def bound(self, session: Session, B: int, T: int) -> Run:
-        run = self.runs.get((session, T))
-        if run is None or run.cache is not self.cache or len(run.ids) != B:
-            run = self.runs[session, T] = Run(session, self.cache, B, T, np.arange(B * T))
-        return run
-
-    def advance(self, rows: list[Row], length: int) -> Tensor:
-        run = self.bound(self.stepper, len(rows), 1)
+    def advance(self, rows: list[Row]) -> Tensor:
+        run = self.bind_run(self.stepper, len(rows), 1)
         return run([row.window[-1:] for row in rows], [len(row.window) - 1 for row in rows])
+
+    def bind_run(self, session: Session, B: int, T: int) -> Run:
+        run = self.runs.get((session, T))
+        if run is None or run.store is not self.cache.store or len(run.ids) != B:
+            run = self.runs[session, T] = Run(session, self.cache.store, B, T, np.arange(B * T))
+        return run
 
 
 class DraftedStep(OnnxStep):
     """For one row. The int8 graph guesses the next tokens, with a copy of the random generator, and one float32 run
     checks them all for little more than the cost of one. The loop sees only float32 logits, so no token changes."""
 
-    def __init__(self, sessions: list[Session], rows: list[Row], options: Options) -> None:
-        super().__init__(sessions, rows, options)
-        self.options = options
-        self.guessing = dataclasses.replace(options, generator=torch.Generator())
+    def __init__(self, sessions: list[Session], rows: list[Row], sampler: Sampler) -> None:
+        super().__init__(sessions, rows)
+        self.generator = sampler.generator or torch.default_generator
+        self.guesser: Any = dataclasses.replace(sampler, generator=torch.Generator())
         self.ahead: list[tuple[int, int, Tensor]] = []  # a window's length, its last token, and the logits after it
 
-    def read(self, batch: Batch, cache: Array) -> Tensor:
+    def read(self, batch: Batch, cache: Cache) -> Tensor:
         self.ahead = []
         return super().read(batch, cache)
 
-    def advance(self, rows: list[Row], length: int) -> Tensor:
+    def advance(self, rows: list[Row]) -> Tensor:
         (row,) = rows
+        length = len(row.window)
         if not self.ahead or self.ahead[0][:2] != (length, row.window[-1]):
             tokens = self.guess(row, length)
-            logits = self.bound(self.session, 1, len(tokens))([tokens], [length - 1])
+            logits = self.bind_run(self.session, 1, len(tokens))([tokens], [length - 1])
             self.ahead = [(length + n, token, logits[n : n + 1]) for n, token in enumerate(tokens)]
         return self.ahead.pop(0)[2]
 
     def guess(self, row: Row, length: int) -> list[int]:
         """The row's newest token, and those that are likely to follow."""
-        count = min(GUESSES, self.cache.shape[4] - length, self.options.max_new_tokens - len(row.ids) - 1)
-        assert self.guessing.generator
-        self.guessing.generator.set_state((self.options.generator or torch.default_generator).get_state())
+        count = min(GUESSES, self.cache.store.shape[4] - length, row.limits.max_new_tokens - len(row.ids) - 1)
+        self.guesser.generator.set_state(self.generator.get_state())
         twin = copy.copy(row)
         twin.seen = set(row.seen)
         tokens = row.window[-1:]
-        while len(tokens) <= count and tokens[-1] not in self.options.ends:
-            logits = self.bound(self.stepper, 1, 1)([tokens[-1:]], [length + len(tokens) - 2])
-            tokens += draw(logits, [twin], self.guessing, alone=True)
+        while len(tokens) <= count and tokens[-1] not in row.limits.ends:
+            logits = self.bind_run(self.stepper, 1, 1)([tokens[-1:]], [length + len(tokens) - 2])
+            tokens += self.guesser.draw(logits, [twin], alone=True)
             twin.seen.add(tokens[-1])
         return tokens
 
 
-def topk(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Torch's would wake its own threads for a batch, and they would then spin against the runtime's."""
-    values = logits.numpy()
-    rows = np.arange(len(values))[:, None]
-    tokens = np.argpartition(values, -k, 1)[:, -k:]
-    tokens = tokens[rows, np.argsort(-values[rows, tokens], 1)]
-    return torch.from_numpy(values[rows, tokens]), torch.from_numpy(tokens)
+class QuietSampler(Sampler):
+    """Torch's topk would wake its own threads for a batch, and they would then spin against the runtime's."""
+
+    def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        B, vocab_size = logits.shape
+        if B == 1 or not logits.is_cpu or not 0 < (k := self.top_k or 0) < vocab_size:
+            return super().shortlist(logits)
+        values = logits.numpy()
+        rows = np.arange(B)[:, None]
+        tokens = np.argpartition(values, -k - 1, 1)[:, -k - 1 :]
+        tokens = tokens[rows, np.argsort(-values[rows, tokens], 1)]
+        top = values[rows, tokens]
+        if (top[:, k] == top[:, k - 1]).any():  # a tie for k-th place
+            return super().shortlist(logits)
+        top[:, k] = -np.inf
+        return torch.from_numpy(top), torch.from_numpy(tokens)
 
 
 # ==== 4. TinyLM ====
 
 
-def fingerprint(model: "TinyLM") -> list[Any]:
+def take_fingerprint(model: "TinyLM") -> list[Any]:
     """What the sessions were made from, in one pass over the weights. Summing in rows of a prime length makes the
     sums depend on where each number stands."""
     marks: list[Any] = [model.config, model.block_size, model.tok.weight.data_ptr(), torch.get_num_threads()]
@@ -555,11 +567,11 @@ class TinyLM(modeling_tinyllm.TinyLM):
 
     _sessions: tuple[list[Any], dict[str, Session]] = ([], {})
 
-    def _ready(self, *precisions: str) -> list[Session] | None:
+    def _prepare_sessions(self, *precisions: str) -> list[Session] | None:
         """A session for each precision, made anew if a weight has changed."""
         if is_customised(self) or not self.tok.weight.is_cpu or self.tok.weight.dtype == torch.float64:
             return None
-        marks = fingerprint(self)
+        marks = take_fingerprint(self)
         with Process.building:
             if marks != self._sessions[0]:
                 self._sessions = (marks, {})
@@ -570,29 +582,33 @@ class TinyLM(modeling_tinyllm.TinyLM):
                     release_memory()
             return [sessions[precision] for precision in precisions]
 
-    def _step(self, rows: list[Row], options: Options) -> Any:
-        is_int8 = self._int8 is not None
-        on_cpu = options.generator is None or options.generator.device.type == "cpu"
-        drafts = not is_int8 and len(rows) == 1 and options.max_new_tokens >= 16 and on_cpu and is_large(self)
-        if is_int8:  # the kernel follows the CPU and never the batch, so that a row's result is its own
-            sessions = self._ready("int8 by row", "int8 by block" if has_vnni() else "int8 by row")
-        else:
-            sessions = self._ready("float32", "int8 by block" if drafts else "float32")
-        if sessions is None:
-            return super()._step(rows, options)
-        if drafts:
-            return DraftedStep(sessions, rows, options)
-        options.topk = topk if len(rows) > 1 else torch.topk
-        return OnnxStep(sessions, rows, options)
+    def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
+        return super()._run(rows, QuietSampler(**vars(sampler)), details)
 
-    def _scorer(self) -> Callable[[Batch, list[int]], list[float]]:
-        sessions = self._ready("float32" if self._int8 is None else "int8 by row")
+    def _choose_step(self, rows: list[Row], sampler: Sampler) -> Any:
+        is_int8 = self._int8 is not None
+        on_cpu = sampler.generator is None or sampler.generator.device.type == "cpu"
+        is_one_long_row = len(rows) == 1 and rows[0].limits.max_new_tokens >= 16
+        drafts = not is_int8 and is_one_long_row and on_cpu and is_large(self)
+        if is_int8:  # the kernel follows the CPU and never the batch, so that a row's result is its own
+            sessions = self._prepare_sessions("int8 by row", "int8 by block" if has_vnni() else "int8 by row")
+        else:
+            sessions = self._prepare_sessions("float32", "int8 by block" if drafts else "float32")
         if sessions is None:
-            return super()._scorer()
+            return super()._choose_step(rows, sampler)
+        return DraftedStep(sessions, rows, sampler) if drafts else OnnxStep(sessions, rows)
+
+    def _choose_scorer(self) -> Callable[[Batch, list[int]], list[float]]:
+        sessions = self._prepare_sessions("float32" if self._int8 is None else "int8 by row")
+        if sessions is None:
+            return super()._choose_scorer()
         (session,) = sessions
-        return lambda batch, targets: (
-            read(session, batch, session.new_cache(*batch.ids.shape), targets).scores.ravel().tolist()
-        )
+
+        def score(batch: Batch, targets: list[int]) -> list[float]:
+            store = session.allocate_store(*batch.ids.shape)
+            return read_batch(session, batch, store, targets).scores.ravel().tolist()
+
+        return score
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_sessions"}

@@ -5,9 +5,11 @@ the window or 512 tokens.
 """
 
 import argparse
+import math
+from statistics import fmean
 
 import onnx_tinyllm
-from modeling_tinyllm import Options, Row, Score, TinyLM, read_text
+from modeling_tinyllm import Limits, Row, Sampler, TinyLM, read_text, require_tokenizer
 
 END = "<|endoftext|>"
 
@@ -16,18 +18,18 @@ def token_by_token(model: TinyLM, documents: list[list[int]]) -> list[float]:
     """Log-probabilities from the one-token steps that generation takes, which use other kernels than `score`."""
     logprobs = []
     for ids in documents:
-        row = Row(ids[:1], model.block_size)
-        step = model._step([row], Options(len(ids), slide=1))
+        row = Row(ids[:1], Limits(model.block_size, 1, len(ids)))
+        step = model._choose_step([row], Sampler())
         for token in ids[1:]:
             logprobs.append(float(step([row])[0].log_softmax(0)[token]))
-            row.append(token, slide=1)
+            row.append(token)
     return logprobs
 
 
 def read_documents(model: TinyLM, path: str, budget: int) -> list[list[int]]:
     text = read_text(path)
     pieces = text.split(END) if END in text else [text[start : start + 1000] for start in range(0, len(text), 1000)]
-    tokenizer = model._required_tokenizer()
+    tokenizer = require_tokenizer(model)
     documents = []
     for piece in filter(None, map(str.strip, pieces)):
         ids = tokenizer.encode(END + piece)[: min(model.block_size, 512) + 1]
@@ -48,14 +50,16 @@ def main() -> None:
     quantized = {name: kind.from_pretrained(options.folder, quantize="int8") for name, kind in kinds.items()}
     for path in options.files:
         documents = read_documents(model, path, options.tokens)
-        texts = [model._required_tokenizer().decode(ids) for ids in documents]
+        texts = [require_tokenizer(model).decode(ids) for ids in documents]
         characters = sum(len(text) - len(END) for text in texts)
-        exact = Score.of([logprob for score in model.score(texts) for logprob in score.logprobs], characters)
-        print(f"{path}: {len(exact.logprobs):,} tokens, {exact.bits_per_char:.4f} bits a character in float32")
+        exact = [logprob for score in model.score(texts) for logprob in score.logprobs]
+        print(
+            f"{path}: {len(exact):,} tokens, {-sum(exact) / math.log(2) / characters:.4f} bits a character in float32"
+        )
         for name, int8 in quantized.items():
             scored = [logprob for score in int8.score(texts) for logprob in score.logprobs]
             for way, logprobs in (("score", scored), ("token by token", token_by_token(int8, documents))):
-                print(f"  {name}, {way}: {Score.of(logprobs, characters).loss - exact.loss:+.4f}", flush=True)
+                print(f"  {name}, {way}: {fmean(exact) - fmean(logprobs):+.4f}", flush=True)
 
 
 if __name__ == "__main__":

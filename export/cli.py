@@ -1,18 +1,15 @@
 """The command line: a flag for each keyword of `export`."""
 
 import argparse
-import re
 from collections.abc import Sequence
 
 from modeling_tinyllm import ACTIVATIONS, __version__, run_command
 
-from .options import DTYPES, SCALES, Options
+from .options import DTYPES, SCALES, name_options_as_flags
 from .pipeline import export
 
-KEYWORD = re.compile(rf"(?<![\w(.])({'|'.join(Options.__dataclass_fields__)})=(True|(?=\w))?")
 
-
-def argument_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tinyllm-export", description="Turn a training checkpoint into a model folder.")
     add = parser.add_argument
     tokenizer = parser.add_mutually_exclusive_group().add_argument
@@ -39,22 +36,11 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def in_flags(message: str) -> str:
-    """A message's `n_head=N` as `--n-head N`, and `force=True` as `--force`. Indented lines are code, and stay."""
-
-    def flag(found: re.Match[str]) -> str:
-        return "--" + found[1].replace("_", "-") + (" " if found[2] == "" else "")
-
-    return "\n".join(line if line.startswith("  ") else KEYWORD.sub(flag, line) for line in message.split("\n"))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(argument_parser().parse_args(argv))
+    arguments = vars(make_parser().parse_args(argv))
 
     def command() -> None:
-        try:
-            print(in_flags(str(export(**arguments))))
-        except ValueError as error:
-            raise ValueError(in_flags(str(error))) from error
+        with name_options_as_flags():
+            print(export(**arguments))
 
     return run_command(command)

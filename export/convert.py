@@ -1,72 +1,107 @@
-"""From a checkpoint and the user's options to a model in memory, and the facts about how it was made."""
+"""From their tensors by role and a recipe to a TinyLM. Whatever folds into the weights is folded here."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from modeling_tinyllm import TinyLM, as_list, assemble, describe, read_text, settle
+import torch
+from torch import Tensor
 
-from .choose import HOW_TO_STATE, check_known, measured_choices, recorded_choices
-from .ends import Declared, decide_ends
-from .generation import carry
-from .layouts import Choices
-from .measure import sample_ids
-from .options import Options
-from .prove import Conversion
-from .read import Checkpoint
-from .rename import Weights, find_weights
-from .settings import Sources
-from .tokenizers.find import attach_tokenizer, checkpoint_tokenizer
+from modeling_tinyllm import TinyLM, assemble_model, infer_config
 
+# How our tensors' names start, by role.
+OUTER = {"tok": "tok.", "pos": "pos.", "final_norm": "blocks.norm.", "head": "head."}
+INNER = {
+    "norm1": "norm1.",
+    "qkv": "self_attn.in_proj_",
+    "out": "self_attn.out_proj.",
+    "norm2": "norm2.",
+    "up": "linear1.",
+    "down": "linear2.",
+}
 
-def convert(checkpoint: Checkpoint, options: Options) -> Conversion:
-    weights = find_weights(
-        checkpoint.tensor_sets, options.weights, settle("tie_word_embeddings", checkpoint.settings)[0]
-    )
-    layout = weights.layout
-    sources: Sources = {"you": {name: getattr(options, name) for name in HOW_TO_STATE}}
-    sources |= checkpoint.settings | {f"the {layout.name} layout": weights.facts}
-    is_ours = any(source.startswith("TinyLM") for source in sources)
-    sources[f"TinyLM's reading of the {layout.name} settings"] = layout.switches(checkpoint.settings)
-    table = weights.parts["tok.weight"][1][0]
-    if table.dim() != 2:
-        raise ValueError(f"the table of tokens has the shape {tuple(table.shape)}, and must be a matrix")
-    tokenizer, about_tokenizer = checkpoint_tokenizer(options, len(table), checkpoint)
-
-    facts = {"layout": layout.name + ("" if weights.label == "top" else f", under {weights.label}")}
-    choices = recorded_choices(weights, sources)
-    if options.sample_text:
-        if tokenizer is None:
-            raise ValueError("sample_text= needs a tokenizer: pass tokenizer= or chars=")
-        ids = sample_ids(tokenizer, read_text(options.sample_text))
-        choices, measurements = measured_choices(choices, table.size(1), lambda c: build(weights, sources, c), ids)
-        facts["measured"] = "\n".join(measurement.table() for measurement in measurements)
-    check_known(choices)
-    model = build(weights, sources, {name: choice.value for name, choice in choices.items()})
-    attach_tokenizer(model, tokenizer, options)
-    decide_ends(model, options, Declared(as_list(model.config.eos_token_id), layout.ends_at_bos))
-
-    facts["tokenizer"] = about_tokenizer
-    facts |= {
-        name.replace("n_head", "heads").removeprefix("attention_"): f"{choice.value}, {choice.grounds}"
-        for name, choice in choices.items()
-    }
-    if not is_ours:
-        facts["assumed"] = f"from the {layout.name} layout: each tensor's role, and all else that is not listed here"
-    facts["dropped"] = ", ".join(dropped(checkpoint, weights, model)) or "nothing"
-    if checkpoint.replaced_objects:
-        facts["not run"] = ", ".join(checkpoint.replaced_objects)
-    return Conversion(model, facts, generation=carry(checkpoint.generation, model, options))
+Scale = float | Tensor  # a number, or one for each row
 
 
-def build(weights: Weights, sources: Sources, choices: Choices) -> TinyLM:
-    """The model under these choices, which may contradict the sources while they are being measured."""
-    state = weights.state(choices)
-    unstated = {name: value for name, value in choices.items() if settle(name, sources)[0] is None}
-    config = describe(state, sources | {"the choices": unstated})
-    return assemble(TinyLM, state, replace(config, n_head=choices["n_head"], activation=choices["activation"]))
+class Part(NamedTuple):
+    """A table, a norm or a linear layer. Layers that read the same input are one."""
+
+    weight: Any  # a linear layer's is (outputs, inputs), and a tied head may have none
+    bias: Tensor | None = None
+    scale: Scale = 1.0  # on its output
 
 
-def dropped(checkpoint: Checkpoint, weights: Weights, model: TinyLM) -> list[str]:
-    names = [key for key in checkpoint.other_keys if key != weights.label.partition(".")[0]] + weights.dropped
-    if model.config.tie_word_embeddings and "head.weight" in weights.parts:
-        names.append("head.weight (equal to tok.weight)")
-    return names
+Parts = dict[tuple[int | None, str], Part]  # by the block's number, if it is in one, and the role
+
+
+@dataclass(frozen=True)
+class Heads:
+    """`queries`, `keys` and `values` say which of their rows each of ours is."""
+
+    n_head: int
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    scale: float = 1.0  # of the scores, over TinyLM's own
+
+    @property
+    def head_size(self) -> int:
+        return len(self.queries) // self.n_head
+
+    def arrange(self, theirs: Tensor) -> Tensor:
+        """A matrix or a bias of theirs as ours."""
+        rows = torch.cat([self.queries, self.keys, self.values])
+        if self.scale == 1 and rows.equal(torch.arange(len(rows))):
+            return theirs
+        if len(theirs) != rows.max() + 1:
+            raise ValueError(f"one block has {len(theirs)} queries, keys and values, and the first {rows.max() + 1}")
+        ours = theirs[rows]
+        if self.scale != 1:
+            ours = ours.float()
+            ours[: len(self.queries)] *= self.scale
+        return ours
+
+
+@dataclass(frozen=True)
+class Recipe:
+    heads: Heads
+    switches: dict[str, Any]  # Config's fields, where shapes do not show them
+    scales: dict[str, float] = field(default_factory=dict)  # by role, in every block. A norm's is on its gain alone
+    gate_and_up: Tensor | None = None  # which of their rows each of ours is, in a gated MLP
+    fills_biases: bool = True  # with zeros; otherwise a missing one is an error
+
+
+def make_model(parts: Parts, recipe: Recipe) -> TinyLM:
+    state = {}
+    for (block, role), part in parts.items():
+        name = OUTER[role] if block is None else f"blocks.layers.{block}.{INNER[role]}"
+        tensors = {"weight": part.weight, "bias": part.bias}
+        if part.bias is None and recipe.fills_biases and needs_bias(role, recipe):
+            tensors["bias"] = part.weight.new_zeros(part.weight.shape[:1])
+        scale = part.scale * recipe.scales.get(role, 1)
+        for end, tensor in tensors.items():
+            if tensor is not None:
+                state[name + end] = fold(tensor, role, 1 if end == "bias" and "norm" in role else scale, recipe)
+    return assemble_model(TinyLM, state, infer_config(state, recipe.switches | {"n_head": recipe.heads.n_head}))
+
+
+def needs_bias(role: str, recipe: Recipe) -> bool:
+    if "norm" in role:
+        return recipe.switches["final_norm" if role in OUTER else "norm"] == "layernorm"
+    return role in INNER
+
+
+def fold(tensor: Tensor, role: str, scale: Scale, recipe: Recipe) -> Tensor:
+    if role == "qkv":
+        tensor = recipe.heads.arrange(tensor)
+    if role == "up" and recipe.gate_and_up is not None:
+        tensor = tensor[recipe.gate_and_up]
+    if isinstance(scale, Tensor):
+        return tensor * (scale[:, None] if tensor.dim() == 2 else scale)
+    return tensor if scale == 1 else tensor * scale
+
+
+def pair_halves(rows: Tensor, head_size: int) -> Tensor:
+    """Queries or keys whose rotary pairs are neighbours, reordered so that the pairs lie half a head apart."""
+    if head_size % 2:
+        raise ValueError(f"rotary positions need an even head size, not {head_size}")
+    return rows.view(-1, head_size // 2, 2).transpose(1, 2).flatten()

@@ -1,15 +1,11 @@
 """Decide the end tokens, once, from all that the source declares. They are written to config.json."""
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import nn
+from modeling_tinyllm import ChatFormat, TinyLM, as_list, pack_ends
 
-from modeling_tinyllm import ChatFormat, TinyLM, as_list, end_setting
-
-from .layouts import LAYOUTS
 from .options import Options
 
 
@@ -18,21 +14,10 @@ class Declared(NamedTuple):
     ends_at_bos: bool  # a text ends where the next one starts
 
 
-def declared_by_module(network: nn.Module) -> Declared:
-    holders = [network, *(getattr(network, name, None) for name in ("config", "cfg", "generation_config"))]
-    ids = []
-    for holder in holders:
-        for name in ("eos_token_id", "eos_id"):
-            ids += as_list(holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None))
-    parts = {f"{name}." for name, _ in network.named_children()}
-    layouts = [layout for layout in LAYOUTS if parts >= {rule.theirs[0] for rule in layout.outer.values()}]
-    return Declared(ids, any(layout.ends_at_bos for layout in layouts))
-
-
 def decide_ends(model: TinyLM, options: Options, declared: Declared) -> None:
     """The one that the user names, else the model's, else the tokenizer's. And with those, what ends a chat's turn."""
     tokenizer = model.tokenizer
-    ends = as_list(end_setting(declared.ids, model.vocab_size))
+    ends = as_list(pack_ends(declared.ids, model.vocab_size))
     if (named := options.eos_token) is not None:
         if tokenizer is None or named not in tokenizer.vocab:
             raise ValueError(f"the end token {named!r} is not a token of the tokenizer")
@@ -44,4 +29,4 @@ def decide_ends(model: TinyLM, options: Options, declared: Declared) -> None:
             others += ChatFormat(tokenizer).end_tokens
         ends += [tokenizer.vocab[token] for token in others if token in tokenizer.vocab]
         ends[1:] = [i for i in ends[1:] if i not in tokenizer.end_ids]  # so that format 1 will often do
-    model.config = replace(model.config, eos_token_id=end_setting(ends, model.vocab_size))
+    model.config = replace(model.config, eos_token_id=pack_ends(ends, model.vocab_size))

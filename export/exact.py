@@ -8,7 +8,7 @@ import torch
 
 
 @contextlib.contextmanager
-def exact_arithmetic() -> Iterator[None]:
+def compute_exactly() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -17,14 +17,14 @@ def exact_arithmetic() -> Iterator[None]:
             stack.enter_context(torch.autocast("cuda", enabled=False))
         if not torch.empty(0).is_cpu:
             stack.enter_context(torch.device("cpu"))
-        stack.enter_context(exact_products())
+        stack.enter_context(multiply_exactly())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         yield
 
 
 @contextlib.contextmanager
-def exact_products() -> Iterator[None]:
+def multiply_exactly() -> Iterator[None]:
     """Training scripts often let float32 products round to fewer bits."""
     backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
     if backends[1] is None:  # torch before 2.9 has one setting for all

@@ -2,26 +2,18 @@
 
 from typing import Any
 
-from torch import nn
-
 from modeling_tinyllm import TinyLM
 
 from .options import Options
 from .report import Facts
 
 
-def sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+def pick_sampling_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     bookkeeping = ("_token_id", "_version", "_config", "use_cache", "output_attentions", "output_hidden_states")
     return {key: value for key, value in settings.items() if value is not None and not key.endswith(bookkeeping)}
 
 
-def held_by_module(network: nn.Module) -> dict[str, Any]:
-    config = getattr(network, "generation_config", None)
-    settings = config.to_diff_dict() if config is not None and hasattr(config, "to_diff_dict") else {}
-    return settings if sampling_defaults(settings) else {}
-
-
-def carry(settings: dict[str, Any], model: TinyLM, options: Options) -> dict[str, Any]:
+def carry_generation(settings: dict[str, Any], model: TinyLM, options: Options) -> dict[str, Any]:
     """An end token that the user names replaces the file's."""
     if settings and options.eos_token is not None:
         return settings | {"eos_token_id": model.config.eos_token_id}
@@ -29,7 +21,7 @@ def carry(settings: dict[str, Any], model: TinyLM, options: Options) -> dict[str
 
 
 def describe_sampling(settings: dict[str, Any] | None) -> Facts:
-    if not (defaults := sampling_defaults(settings or {})):
+    if not (defaults := pick_sampling_defaults(settings or {})):
         return {}
     listed = ", ".join(f"{key} {value}" for key, value in defaults.items())
     scope = "transformers applies those; TinyLM's own methods do not, so pass them as options"

@@ -1,7 +1,9 @@
 """The user's choices. Each is a keyword of `export` and a flag of the command."""
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,29 +16,48 @@ from .licenses import check_license
 AnyPath = str | os.PathLike[str]
 DTYPES = ("float32", "bfloat16", "float16")
 SCALES = ("head", "width")  # attention's scores are divided by the root of the head size, or of the model's width
+AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
+
+
+def name_option(name: str, value: str | bool = "") -> str:
+    """An option, for a message, as this user would write it: `n_head=N` or `--n-head N`."""
+    if not AS_FLAGS.get():
+        return f"{name}={value}"
+    return f"--{name.replace('_', '-')} {'' if value is True else value}".rstrip()
+
+
+@contextlib.contextmanager
+def name_options_as_flags() -> Iterator[None]:
+    token = AS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        AS_FLAGS.reset(token)
 
 
 @dataclass(frozen=True)
 class Options:
-    tokenizer: Any = None
-    chars: AnyPath | None = None
-    no_tokenizer: bool = False
-    allow_padding: bool = False
-    eos_token: str | None = None
-    chat_template: AnyPath | None = None
-    n_head: int | None = None
-    activation: str | None = None
-    attention_scale: str | None = None
-    sample_text: AnyPath | None = None
-    weights: str | None = None
-    block_size: int | None = None  # this and the next are for a live model
-    logits: Callable[[Tensor], Any] | None = None
-    dtype: str = "float32"
-    license: str | None = None
-    transformers: bool = False
-    onnx: bool = False
-    trust_checkpoint: bool = False
-    force: bool = False
+    """Their defaults stand in the signature of `export`."""
+
+    tokenizer: Any
+    chars: AnyPath | None
+    no_tokenizer: bool
+    allow_padding: bool
+    eos_token: str | None
+    chat_template: AnyPath | None
+    n_head: int | None
+    activation: str | None
+    attention_scale: str | None
+    sample_text: AnyPath | None
+    weights: str | None
+    block_size: int | None  # this and the next are for a live model
+    logits: Callable[[Tensor], Any] | None
+    dtype: str
+    license: str | None
+    transformers: bool
+    onnx: bool
+    trust_checkpoint: bool
+    force: bool
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
@@ -47,7 +68,8 @@ class Options:
         if self.attention_scale not in (None, *SCALES):
             raise ValueError(f"attention_scale must be one of {', '.join(SCALES)}, not {self.attention_scale!r}")
         if (self.tokenizer is not None) + (self.chars is not None) + self.no_tokenizer > 1:
-            raise ValueError("pass only one of tokenizer=, chars= and no_tokenizer=True")
+            ways = f"{name_option('tokenizer')}, {name_option('chars')} and {name_option('no_tokenizer', True)}"
+            raise ValueError(f"pass only one of {ways}")
         if self.block_size is not None and not (isinstance(self.block_size, int) and self.block_size >= 3):
             raise ValueError(f"block_size must be an integer of at least 3, not {self.block_size!r}")
         if self.license is not None:

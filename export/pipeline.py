@@ -1,47 +1,113 @@
-"""`export`: read, convert, prove, write."""
+"""`export`: find the model, give it its text, then write and check each target."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .convert import convert
-from .exact import exact_arithmetic
-from .live import convert_live
-from .options import AnyPath, Options
-from .read import fetch, read
-from .report import Report
-from .write import check_targets, write
+from modeling_tinyllm import list_files, read_text, stage_files
+
+from .checkpoint import fetch_source, interpret_checkpoint, read_source
+from .ends import decide_ends
+from .exact import compute_exactly
+from .found import Found
+from .generation import carry_generation
+from .live import examine_module
+from .options import AnyPath, Options, name_option
+from .proof import Proof
+from .report import Report, describe_shape
+from .targets import Destination, choose_targets, write_card
 
 
-def export(source: nn.Module | AnyPath, out: AnyPath, **options: Any) -> Report:
+def export(
+    source: nn.Module | AnyPath,
+    out: AnyPath,
+    *,
+    tokenizer: Any = None,
+    chars: AnyPath | None = None,
+    no_tokenizer: bool = False,
+    allow_padding: bool = False,
+    eos_token: str | None = None,
+    chat_template: AnyPath | None = None,
+    n_head: int | None = None,
+    activation: str | None = None,
+    attention_scale: Literal["head", "width"] | None = None,
+    sample_text: AnyPath | None = None,
+    weights: str | None = None,
+    block_size: int | None = None,
+    logits: Callable[[Tensor], Any] | None = None,
+    dtype: str | torch.dtype = "float32",
+    license: str | None = None,
+    transformers: bool = False,
+    onnx: bool = False,
+    trust_checkpoint: bool = False,
+    force: bool = False,
+    **unknown: NoReturn,
+) -> Report:
     """Write the model folder `out` from a live model, a checkpoint file, a model's folder or a Hub id.
 
-    The keywords are the fields of `Options`. A refusal raises ValueError and writes nothing. Nothing is printed.
+    A refusal raises ValueError and writes nothing. Nothing is printed.
     """
-    if unknown := sorted(options.keys() - Options.__dataclass_fields__.keys()):
-        raise TypeError(f"export has no option {unknown[0]!r}; it has {', '.join(Options.__dataclass_fields__)}")
+    options = Options(**{name: value for name, value in locals().items() if name in Options.__dataclass_fields__})
+    for name in unknown:
+        raise TypeError(f"export has no option {name!r}; it has {', '.join(vars(options))}")
     default_device = torch.empty(0).device  # which the author's forward may rely on
-    with exact_arithmetic():
-        return run(source, Path(out), Options(**options), default_device)
+    with compute_exactly():
+        found, destination = find_model(source, Path(out), options, default_device)
+        attach_text(found, options)
+        return publish(found, destination, options)
 
 
-def run(source: nn.Module | AnyPath, out: Path, chosen: Options, default_device: torch.device) -> Report:
+def find_model(source: Any, out: Path, options: Options, default_device: torch.device) -> tuple[Found, Destination]:
+    """The destination is checked before the long work."""
     if isinstance(source, nn.Module):
-        refuse(chosen, ("weights", "sample_text", "attention_scale"), "a checkpoint: a live model shows it")
-        check_targets(out, [], chosen)
-        return write(convert_live(source, chosen, default_device), out, [], chosen)
+        check_unused(options, ("weights", "sample_text", "attention_scale"), "a checkpoint: a live model shows it")
+        destination = Destination(out, [], options)
+        destination.check_room()
+        return examine_module(source, options, default_device), destination
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
-    refuse(chosen, ("block_size", "logits"), "a live model")
-    checkpoint = read(fetch(source), chosen.trust_checkpoint)
-    check_targets(out, checkpoint.files, chosen)
-    return write(convert(checkpoint, chosen), out, checkpoint.files, chosen)
+    check_unused(options, ("block_size", "logits"), "a live model")
+    checkpoint = read_source(fetch_source(source), options.trust_checkpoint)
+    destination = Destination(out, checkpoint.files, options)
+    destination.check_room()
+    return interpret_checkpoint(checkpoint, options), destination
 
 
-def refuse(options: Options, names: tuple[str, ...], purpose: str) -> None:
+def check_unused(options: Options, names: tuple[str, ...], purpose: str) -> None:
     for name in names:
         if getattr(options, name) is not None:
-            raise ValueError(f"{name}= is only for {purpose}")
+            raise ValueError(f"{name_option(name)} is only for {purpose}")
+
+
+def attach_text(found: Found, options: Options) -> None:
+    """Give the model its tokenizer, its chat format and its end tokens."""
+    found.model.tokenizer = found.tokenizer
+    if options.chat_template is not None:
+        if found.tokenizer is None:
+            ways = f"{name_option('tokenizer')} or {name_option('chars')}"
+            raise ValueError(f"{name_option('chat_template')} needs a tokenizer: pass {ways}")
+        found.tokenizer.chat_template = read_text(options.chat_template)
+        found.model.chat([{"role": "user", "content": ""}], 0)  # so that a template that fails does so now
+    decide_ends(found.model, options, found.ends)
+
+
+def publish(found: Found, destination: Destination, options: Options) -> Report:
+    """All is written and checked in a stage, and only then moved into place."""
+    model = found.model
+    targets = choose_targets(destination, carry_generation(found.generation, model, options), options)
+    for target in targets:
+        target.check_support(model)
+    proof = Proof({})
+    with stage_files(destination.folder, lambda _, stage: destination.check_room(list_files(stage))) as stage:
+        for target in targets:
+            target.write(model, stage)
+        for target in targets:
+            proof = proof.join(target.check(stage, model, found.evidence))
+        write_card(stage, destination, model, targets, proof, options.license)
+        files = list_files(stage)
+    facts = found.facts | describe_shape(model.config) | proof.facts | destination.describe_kept(files)
+    return Report(destination.folder, files, model.config, proof.max_error, facts, proof.tolerance)

@@ -26,3 +26,7 @@ class Report:
         facts = self.facts | {"wrote": f"{self.folder}: {', '.join(self.files)}"}
         indent = "\n" + " " * 12
         return "\n".join(f"{topic:<11} {indent.join(text.splitlines())}" for topic, text in facts.items())
+
+
+def describe_shape(config: Config) -> Facts:
+    return {"shape": ", ".join(f"{name} {value}" for name, value in vars(config).items() if value is not None)}

@@ -1,5 +1,5 @@
 """Convert a live nn.Module of any class, by watching what its forward pass computes."""
 
-from .convert import convert_live
+from .examine import examine_module
 
-__all__ = ["convert_live"]
+__all__ = ["examine_module"]

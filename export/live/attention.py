@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import attention
+from modeling_tinyllm import attend, split_heads
 
+from ..convert import Heads
 from .author import Author
 from .refusal import Refusal, ShortReach, WrongCall
-from .stages import Stage, factor
+from .stages import Stage, fit_factor
 from .trace import Probe
 
 
@@ -37,45 +38,23 @@ class Mix:
         return mixed
 
 
-@dataclass(frozen=True)
-class Attention:
-    """`queries`, `keys` and `values` say which of their rows each of ours is."""
-
-    n_head: int
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    scale: float  # of the scores, over TinyLM's own
-    rope_theta: float | None = None
-
-    @property
-    def head_size(self) -> int:
-        return len(self.values) // self.n_head
-
-    @property
-    def likely_scales(self) -> tuple[float, ...]:
-        return 1, self.n_head**-0.5, self.head_size**0.5, self.head_size**-0.5
-
-    def arrange(self, theirs: Tensor) -> Tensor:
-        """A matrix or a bias of theirs as ours."""
-        rows = torch.cat([self.queries, self.keys, self.values])
-        if self.scale == 1 and rows.equal(torch.arange(len(theirs))):
-            return theirs
-        ours = theirs[rows]
-        ours[: len(self.queries)] *= self.scale
-        return ours
-
-    def mix(self, outputs: Tensor, turns: Tensor | None = None) -> Tensor:
-        return mix_heads(self.arrange(outputs.T).T, self.n_head, turns)
+def list_likely_scales(heads: Heads) -> tuple[float, ...]:
+    return 1, heads.n_head**-0.5, heads.head_size**0.5, heads.head_size**-0.5
 
 
-def mix_heads(qkv: Tensor, n_head: int, turns: Tensor | None, mask: Tensor | None = None) -> Tensor:
-    """Attention on one row (T, 3 * width). `turns` are the cosines and sines of its rotation, (2, T, head size / 2)."""
-    q, k, v = qkv.reshape(1, len(qkv), 3, n_head, -1).permute(2, 0, 3, 1, 4)
+def mix_as_ours(heads: Heads, outputs: Tensor, turns: Tensor | None = None) -> Tensor:
+    """What a `Mix` would give if these were its heads."""
+    q, k, v = split_heads(heads.arrange(outputs.T).T[None].contiguous(), heads.n_head)
     if turns is not None:
-        cos, sin = turns[:, : len(qkv)].float()
-        q, k = (torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in (q.chunk(2, -1), k.chunk(2, -1)))
-    return attention(q, k, v, mask).reshape(len(qkv), -1)
+        q, k = turn(q, turns), turn(k, turns)
+    return attend(q, k, v)[0]
+
+
+def turn(x: Tensor, turns: Tensor) -> Tensor:
+    """Rotate queries or keys by measured cosines and sines, (2, T, head size / 2)."""
+    cos, sin = turns[:, : x.size(2)].float()
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def find_values(mix: Mix, width: int) -> Tensor:
@@ -116,7 +95,7 @@ def check_causal(mix: Mix, values: Tensor, block: int = 0) -> None:
     raise Refusal(f"in block {block}, attention weighs tokens by their distance or place, as ALiBi and sparse masks do")
 
 
-def second_tokens_score(mix: Mix, values: Tensor, second: Tensor) -> Tensor:
+def measure_own_score(mix: Mix, values: Tensor, second: Tensor) -> Tensor:
     """For each channel, the second token's score for itself, given its projections' outputs."""
     outputs = mix.zeros()
     outputs[1] = second
@@ -124,23 +103,23 @@ def second_tokens_score(mix: Mix, values: Tensor, second: Tensor) -> Tensor:
     return mix(outputs)[1].double().logit()
 
 
-def fitting_heads(mix: Mix, values: Tensor, generator: torch.Generator) -> Iterator[Attention]:
+def fit_heads(mix: Mix, values: Tensor, generator: torch.Generator) -> Iterator[Heads]:
     """The readings that explain a token's score for itself, which a rotation changes only by its rounding."""
     width = len(values)
     rows = mix.zeros().size(1)
     trials = torch.randn(4, rows, generator=generator) / 3
-    scores = torch.stack([second_tokens_score(mix, values, trial) for trial in trials])
+    scores = torch.stack([measure_own_score(mix, values, trial) for trial in trials])
     for n_head in (count for count in range(1, width + 1) if width % count == 0):
         size = width // n_head
-        for queries, keys in arrangements(rows, values, size):
+        for queries, keys in list_arrangements(rows, values, size):
             products = (trials[:, queries] * trials[:, keys]).view(4, n_head, size).sum(2).repeat_interleave(size, 1)
-            likely = Attention(n_head, queries, keys, values, 1).likely_scales
-            scale = factor(scores, products / size**0.5, *likely)
+            likely = list_likely_scales(Heads(n_head, queries, keys, values))
+            scale = fit_factor(scores, products / size**0.5, *likely)
             if (scores - products / size**0.5 * scale).abs().max() < 0.03 * scores.abs().max():
-                yield Attention(n_head, queries, keys, values, scale)
+                yield Heads(n_head, queries, keys, values, scale)
 
 
-def arrangements(rows: int, values: Tensor, head_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+def list_arrangements(rows: int, values: Tensor, head_size: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Where the queries and keys may lie among the other rows: in one run each, head by head, or row by row."""
     width = len(values)
     distinct = values.unique()

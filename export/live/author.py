@@ -1,13 +1,15 @@
 """Run the author's forward, and find the logits in whatever it returns."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from modeling_tinyllm import MOST_PADDING, list_outputs
 
 from .precision import InFloat32
 from .refusal import ForwardFails, NoLogits
@@ -61,12 +63,18 @@ class Author:
     call: Call
     how: str  # the call, in words
     default_device: torch.device = CPU  # torch's, in the author's script
+    arguments: frozenset[tuple[str, str]] = frozenset()  # beside the ids: each one's name, and what it is given
+    is_time_first: bool = False
     has_our_mask: bool = False
     has_position_0: bool = False  # which it may take for a start, or for every token's position
     rival: Call | None = None  # the same call with other values for the arguments that should make no difference
     unused: frozenset[str] = frozenset()  # the parameters that the logits do not depend on
     idle: frozenset[int] = frozenset()  # and the products with the others whose results do not reach them
     in_float32: bool = True
+
+    def extends(self, other: "Author") -> bool:
+        """Whether this is the other call with more arguments."""
+        return self.is_time_first == other.is_time_first and self.arguments > other.arguments
 
     @contextlib.contextmanager
     def running(self, ids: Tensor) -> Iterator[tuple[Plainly, InFloat32]]:
@@ -122,7 +130,7 @@ class Author:
 
     def find_logits(self, output: Any, mode: Plainly, ids: Tensor, table: torch.Size) -> tuple[Tensor, slice]:
         rows, width = table
-        returned = list(tensors_in(output))
+        returned = list_outputs(output)
         unreturned = mode.scored
         if mode.last_softmax:
             before, after = mode.last_softmax
@@ -146,19 +154,6 @@ def read_as_logits(tensor: Tensor, ids: Tensor, rows: int) -> Iterator[tuple[Ten
     shapes = {B * (T - 1): slice(T - 1), B: slice(-1, None), B * T: slice(T)}
     for values in (tensor, tensor.mT) if tensor.dim() == 3 else (torch.atleast_2d(tensor),):
         size = values.size(-1)
-        if values.is_floating_point() and max(2, rows - 128) <= size <= rows and values.numel() // size in shapes:
+        is_the_vocabulary = max(2, rows - MOST_PADDING) <= size <= rows
+        if values.is_floating_point() and is_the_vocabulary and values.numel() // size in shapes:
             yield values, shapes[values.numel() // size]
-
-
-def tensors_in(output: Any) -> Iterator[Tensor]:
-    """Where one is called the logits, only that one."""
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(named, Tensor):
-        yield named
-    elif isinstance(output, Mapping | list | tuple):
-        for value in output.values() if isinstance(output, Mapping) else output:
-            yield from tensors_in(value)
-    elif hasattr(output, "__dataclass_fields__"):
-        yield from tensors_in([getattr(output, name) for name in output.__dataclass_fields__])

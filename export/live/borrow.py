@@ -28,7 +28,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def borrowed(model: nn.Module, in_float32: bool = True) -> Iterator[None]:
+def borrow_model(model: nn.Module, in_float32: bool = True) -> Iterator[None]:
     """The modules stay the same objects, as `logits=` and hooks refer to them. Their contents are copies."""
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has weights on the meta device: load them first")
@@ -45,7 +45,7 @@ def borrowed(model: nn.Module, in_float32: bool = True) -> Iterator[None]:
                 if module.training:
                     module.eval()  # which may do work, such as merging a LoRA
                 module.training = False
-            for _, tensor in held_tensors(model) if in_float32 else ():
+            for _, tensor in list_held_tensors(model) if in_float32 else ():
                 widen(tensor)
             yield
         finally:
@@ -123,7 +123,7 @@ def release_copies(converted: nn.Module, model: nn.Module) -> None:
         parameter.data = next(filter(parameter.equal, originals), parameter.data)
 
 
-def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def list_held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters, buffers, and tensors kept as plain attributes."""
     for prefix, module in model.named_modules():
         for name, value in (module._parameters | module._buffers | vars(module)).items():

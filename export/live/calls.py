@@ -33,7 +33,7 @@ POSITIONS: dict[str, Call] = {
 WAYS = MASKS | POSITIONS | {"zeros": torch.zeros_like}
 
 
-def usual_calls(model: nn.Module, default_device: torch.device) -> Iterator[Author]:
+def list_usual_calls(model: nn.Module, default_device: torch.device) -> Iterator[Author]:
     """The plainest first."""
     kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     others = [p for p in inspect.signature(model.forward).parameters.values() if p.kind in kinds][1:]
@@ -44,30 +44,32 @@ def usual_calls(model: nn.Module, default_device: torch.device) -> Iterator[Auth
     places = [name for name in required if re.search("pos|offset|start", name)]
     plain = {name: "ones" for name in required if name not in places}
 
-    fillings = [plain] if set(targets) <= set(required) else [plain, plain | dict.fromkeys(targets, "ones")]
+    choices = [plain] if set(targets) <= set(required) else [plain, plain | dict.fromkeys(targets, "ones")]
     if places:
-        fillings = [filling | dict.fromkeys(places, way) for way in POSITIONS for filling in fillings]
+        choices = [extras | dict.fromkeys(places, way) for way in POSITIONS for extras in choices]
     for mask in masks:
-        with_masks = [filling | {mask.name: way} for way in MASKS for filling in fillings]
-        fillings = with_masks if mask.default is mask.empty else fillings + with_masks
-    for is_time_first, filling in itertools.product((False, True), fillings):
-        arguments = "".join(f", {name}: {way}" for name, way in filling.items())
+        with_masks = [extras | {mask.name: way} for way in MASKS for extras in choices]
+        choices = with_masks if mask.default is mask.empty else choices + with_masks
+    for is_time_first, extras in itertools.product((False, True), choices):
+        arguments = "".join(f", {name}: {way}" for name, way in extras.items())
         yield Author(
             model,
-            functools.partial(call, model, filling, is_time_first),
+            functools.partial(call, model, extras, is_time_first),
             f"forward({'ids.T' if is_time_first else 'ids'}{arguments})",
             default_device,
-            has_our_mask=any(mask.name in filling for mask in masks),
-            has_position_0="0" in filling.values(),
-            rival=functools.partial(call, model, filling | dict.fromkeys(plain, "zeros"), is_time_first)
+            arguments=frozenset(extras.items()),
+            is_time_first=is_time_first,
+            has_our_mask=any(mask.name in extras for mask in masks),
+            has_position_0="0" in extras.values(),
+            rival=functools.partial(call, model, extras | dict.fromkeys(plain, "zeros"), is_time_first)
             if plain
             else None,
         )
 
 
-def call(model: nn.Module, filling: dict[str, str], is_time_first: bool, ids: Tensor) -> Any:
+def call(model: nn.Module, extras: dict[str, str], is_time_first: bool, ids: Tensor) -> Any:
     given = ids.T.contiguous() if is_time_first else ids
-    others = {name: WAYS[way](ids if "mask" in name or way in POSITIONS else given) for name, way in filling.items()}
+    others = {name: WAYS[way](ids if "mask" in name or way in POSITIONS else given) for name, way in extras.items()}
     return model(given, **others)
 
 

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from modeling_tinyllm import TinyLM, bind
+from modeling_tinyllm import TinyLM, TorchBackend, attend, choose_kernels
 
-from ..prove import ROUNDING, Sample
-from .attention import Mix, check_causal, mix_heads
+from ..proof import ROUNDING, Sample
+from .attention import Mix, check_causal, turn
 from .author import Author
 from .refusal import Refusal
-from .rotary import exact_turns
-from .stages import ROLES, find_stages, gap
+from .stages import ROLES, find_stages, measure_gap
 
 MOST_LOGITS = 2**20  # kept of one input, to bound memory
 
@@ -28,6 +27,23 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         return bool((self.errors <= self.tolerance).all())
+
+
+class Alike(TorchBackend):
+    """Ours on one row, with their rotary positions if those are given, and with no attention paid to some places."""
+
+    def __init__(self, model: TinyLM, T: int, turns: Tensor | None, unseen: Tensor | None, keep: slice) -> None:
+        super().__init__(model, torch.arange(T)[None], choose_kernels(model))
+        self.mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
+        self.wanted = keep
+        if turns is not None:
+            self.rotate = lambda x: turn(x, turns)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, self.mask)[0]
+
+    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
+        return super().linear(module, x[self.wanted] if module is self.model.head else x)
 
 
 @dataclass(frozen=True)
@@ -54,34 +70,24 @@ class Pair:
 
         B, T, _ = ours.shape
         theirs = theirs.view(B, T, -1)
-        errors = distances(theirs, alike)
+        errors = measure_distances(theirs, alike)
         if (
             B > 1
-            and (other := distances(time_first := theirs.view(T, B, -1).transpose(0, 1), alike)).max() < errors.max()
+            and (other := measure_distances(time_first := theirs.view(T, B, -1).transpose(0, 1), alike)).max()
+            < errors.max()
         ):
             theirs = time_first
             errors = other
         span = 256 if self.rounded_turns is None else 16  # float32 rounds rotary angles too, and measured ones more
         reach = 1 + ids.size(1) / span if self.model.pos is None else 1
         tolerance = ROUNDING * max(1, float(alike.abs().max())) * reach
-        explained = 0.0 if ours is alike else float(distances(ours, alike).max())
+        explained = 0.0 if ours is alike else float(measure_distances(ours, alike).max())
         sample = Sample(ids, positions, columns, theirs, tolerance + 4 * explained)  # other inputs may move further
         return Comparison(sample, errors, tolerance, float(errors.max()) + explained)
 
     def run(self, ids: Tensor, unseen: Tensor | None = None, keep: slice = slice(None)) -> Tensor:
-        """Our logits for one row, with their rotary positions, and with no attention paid to the `unseen` places."""
-        config = self.model.config
-        T = len(ids)
-        turns = self.rounded_turns
-        if turns is None and self.model.pos is None:
-            turns = exact_turns(config.rope_theta, T, config.d_model // config.n_head // 2)
-        mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
-        weights = bind(self.model)
         with torch.inference_mode():
-            x = weights.tok[ids] if weights.pos is None else weights.tok[ids] + weights.pos[:T]
-            for block in weights.blocks:
-                x = block.run(x, lambda qkv: mix_heads(qkv, config.n_head, turns, mask))
-            return weights.head(weights.norm(x[keep]))
+            return Alike(self.model, len(ids), self.rounded_turns, unseen, keep).run(ids[None])
 
     def require_agreement(self, ids: Tensor) -> Comparison:
         comparison = self.compare(ids)
@@ -104,19 +110,19 @@ class Pair:
         close = 2e-5 if self.rounded_turns is None else 0.05
 
         def departure(expected: Tensor, actual: Tensor) -> str:
-            errors = distances(expected, actual[-len(expected) :]) / expected.abs().max().clamp(min=1)
+            errors = measure_distances(expected, actual[-len(expected) :]) / expected.abs().max().clamp(min=1)
             return f"from token {int((errors <= close).cumprod(0).sum()) + len(ids) - len(expected)} on"
 
         for n, (block, own) in enumerate(zip(theirs.blocks, ours.blocks, strict=True)):
             for role, stage in block.items():
-                if gap(stage.input, own[role].input[-len(stage.input) :]) > close:
+                if measure_gap(stage.input, own[role].input[-len(stage.input) :]) > close:
                     if role in ("out", "up"):  # its mask may be the cause
                         check_causal(Mix(self.author, ids, block), self.values, n)
                     return f"in block {n}, at {ROLES[role]}, {departure(stage.input, own[role].input)}"
-        if gap(theirs.head.input, ours.head.input[-len(theirs.head.input) :]) > close:
+        if measure_gap(theirs.head.input, ours.head.input[-len(theirs.head.input) :]) > close:
             return f"at the input of the head, {departure(theirs.head.input, ours.head.input)}"
         return "after the head, as with a soft cap on the logits"
 
 
-def distances(a: Tensor, b: Tensor) -> Tensor:
+def measure_distances(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).abs_().amax(-1).nan_to_num(torch.inf)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from modeling_tinyllm import MOST_PADDING
+
 from .compare import Comparison, Pair
 from .identify import embed
 from .refusal import Refusal
-from .stages import gap
+from .stages import measure_gap
 from .trace import Trace
 
 BUDGET = 3e10  # ids times parameters, within which every id goes through the whole model in any case
@@ -18,9 +20,9 @@ ENDS = 4  # ids at each end of the vocabulary, where special ones usually lie
 MOST_PADDING_IDS = 4
 
 
-def ordinary_ids(rows: int, trace: Trace) -> Tensor:
+def pick_ordinary_ids(rows: int, trace: Trace) -> Tensor:
     """Ids that are unlikely to be special: from the middle of the table, and never compared with."""
-    ids = [i for i in range(max(min(rows, 4), rows - 128)) if i not in trace.compared_ids] or [0]
+    ids = [i for i in range(max(min(rows, 4), rows - MOST_PADDING)) if i not in trace.compared_ids] or [0]
     return torch.tensor(ids[len(ids) // 3 : len(ids) * 2 // 3 + 1])
 
 
@@ -63,7 +65,7 @@ class Sweep:
         model = self.pair.model
         for row in self.rows_of(ids):
             ours = model.tok(row) if model.pos is None else model.tok(row) + model.pos.weight[: len(row)]
-            if gap(theirs := embed(self.pair.author, row, None), ours) > 1e-5:
+            if measure_gap(theirs := embed(self.pair.author, row, None), ours) > 1e-5:
                 culprit = row[(theirs - ours).abs().amax(1).argmax()]
                 raise Refusal(f"what enters block 0 for the id {culprit} is not its row of the table of tokens")
 
@@ -94,4 +96,4 @@ class Sweep:
         in_place = self.pair.run(self.filler, unseen)
         closed_up = self.pair.run(self.filler[~unseen])[(~unseen).cumsum(0) - 1]
         real = ~unseen[positions]
-        return any(gap(theirs[real], ours[positions][real]) < 2e-5 for ours in (in_place, closed_up))
+        return any(measure_gap(theirs[real], ours[positions][real]) < 2e-5 for ours in (in_place, closed_up))

@@ -27,12 +27,12 @@ def widen(tensor: Any) -> None:
         tensor.data = tensor.data.float()
 
 
-def seeming_dtype(tensor: Tensor) -> torch.dtype:
+def get_seeming_dtype(tensor: Tensor) -> torch.dtype:
     return SEEMS.get(tensor, tensor.dtype)
 
 
 @contextlib.contextmanager
-def narrowing_afterwards() -> Iterator[None]:
+def narrow_afterwards() -> Iterator[None]:
     """What the model has put in a global cache meanwhile gets the dtype that it expects to find there."""
     try:
         yield
@@ -50,18 +50,18 @@ class InFloat32(torch.overrides.TorchFunctionMode):
     def __init__(self, weights: Tensor) -> None:
         super().__init__()
         self.device_type = weights.device.type
-        self.replaced = {*HALVES, seeming_dtype(weights)} - {torch.float32}  # float64 only in a float64 model
+        self.replaced = {*HALVES, get_seeming_dtype(weights)} - {torch.float32}  # float64 only in a float64 model
         self.met: set[torch.dtype] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
-            return seeming_dtype(args[0])
+            return get_seeming_dtype(args[0])
         name = getattr(func, "__name__", "")
         if name in CASTS:
             func = Tensor.to
             args = (args[0], CASTS[name])
-        dtype = expected_dtype(name, args, kwargs)
+        dtype = infer_dtype(name, args, kwargs)
         is_autocast = torch.is_autocast_enabled(self.device_type)
         if is_autocast and name in AUTOCAST:
             dtype = torch.get_autocast_dtype(self.device_type)
@@ -74,7 +74,7 @@ class InFloat32(torch.overrides.TorchFunctionMode):
         finally:
             torch.set_autocast_enabled(self.device_type, is_autocast)
         if args and result is args[0] and isinstance(result, Tensor):
-            if name not in (*CASTS, "to", "type", "type_as") or dtype == seeming_dtype(result):
+            if name not in (*CASTS, "to", "type", "type_as") or dtype == get_seeming_dtype(result):
                 return result
             result = result.view_as(result)  # a cast gives another tensor
         for output in tree_leaves(result) if dtype in self.replaced else ():
@@ -91,11 +91,11 @@ class InFloat32(torch.overrides.TorchFunctionMode):
         return torch.float32 if isinstance(value, torch.dtype) and value in self.replaced else value
 
 
-def expected_dtype(name: str, args: Any, kwargs: Any) -> Any:
+def infer_dtype(name: str, args: Any, kwargs: Any) -> Any:
     """What the result's dtype would have been, if it is floating."""
     values = tree_leaves((args, kwargs))
     if named := [value for value in values if isinstance(value, torch.dtype)]:
         return named[0]
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]
     floats = floats[-1:] if name in ("to", "type_as") else [tensor for tensor in floats if tensor.dim()] or floats
-    return functools.reduce(torch.promote_types, map(seeming_dtype, floats)) if floats else None
+    return functools.reduce(torch.promote_types, map(get_seeming_dtype, floats)) if floats else None

@@ -7,60 +7,60 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..fold import pairs_to_halves
-from .attention import Attention, Mix, second_tokens_score
+from ..convert import Heads, pair_halves
+from .attention import Mix, list_likely_scales, measure_own_score
 from .stages import snap
 
 
-def exact_angles(theta: float, T: int, half: int) -> Tensor:
+def compute_angles(theta: float, T: int, half: int) -> Tensor:
     return torch.arange(T).double().outer(theta ** -(torch.arange(half).double() / half))
 
 
-def exact_turns(theta: float, T: int, half: int) -> Tensor:
-    angles = exact_angles(theta, T, half)
+def compute_turns(theta: float, T: int, half: int) -> Tensor:
+    angles = compute_angles(theta, T, half)
     return torch.stack([angles.cos(), angles.sin()])
 
 
-def measure_turns(mix: Mix, attention: Attention) -> Tensor:
+def measure_turns(mix: Mix, heads: Heads) -> Tensor:
     """The cosines and sines, (2, T, head size / 2). Only the first token has a key and a value, so each later token's
     result shows its score for that one. Each head asks with another channel."""
     T = len(mix.ids)
-    size = attention.head_size
+    size = heads.head_size
     scores = []
-    for channels in torch.arange(size).split(attention.n_head):
-        heads = torch.arange(len(channels)) * size
+    for channels in torch.arange(size).split(heads.n_head):
+        starts = torch.arange(len(channels)) * size
         outputs = mix.zeros()
-        outputs[0, attention.keys.view(-1, size)[:, : size // 2]] = 1
-        outputs[0, attention.values] = 1
-        outputs[:, attention.queries[heads + channels]] = size**0.5 / attention.scale
-        scores.append(mix(outputs)[:, heads].double().logit() + torch.arange(T).double().log()[:, None])
+        outputs[0, heads.keys.view(-1, size)[:, : size // 2]] = 1
+        outputs[0, heads.values] = 1
+        outputs[:, heads.queries[starts + channels]] = size**0.5 / heads.scale
+        scores.append(mix(outputs)[:, starts].double().logit() + torch.arange(T).double().log()[:, None])
     cos, negated_sin = torch.cat(scores, 1).chunk(2, 1)
     cos[0] = 1
     negated_sin[0] = 0
     return torch.stack([cos, -negated_sin])
 
 
-def rotary_readings(mix: Mix, plain: Attention) -> Iterator[tuple[Attention, Tensor]]:
+def list_rotary_readings(mix: Mix, plain: Heads) -> Iterator[tuple[Heads, Tensor]]:
     """Each way of pairing channels, with its turns."""
     size = plain.head_size
     halves = torch.arange(len(plain.values))
-    for order in () if size % 2 else (halves, pairs_to_halves(halves, size)):
+    for order in () if size % 2 else (halves, pair_halves(halves, size)):
         for own in (order, order.view(-1, 2, size // 2).flip(1).flatten()):  # it may turn the other way
             reading = replace(plain, queries=plain.queries[own], keys=plain.keys[own])
             turns = measure_turns(mix, reading)
             if turns[1, 1, 0] > 1e-3:
-                scale = exact_scale(mix, reading, turns)
+                scale = fit_exact_scale(mix, reading, turns)
                 turns[:, 1:] *= plain.scale / scale
                 yield replace(reading, scale=scale), turns
 
 
-def exact_scale(mix: Mix, attention: Attention, turns: Tensor) -> float:
+def fit_exact_scale(mix: Mix, heads: Heads, turns: Tensor) -> float:
     """A rounded turn is no pure rotation. It enters a score for the first token once, and one for itself twice."""
     second = mix.zeros()[0]
-    second[attention.queries[0]] = attention.head_size**0.5 / attention.scale
-    second[attention.keys[0]] = 1
-    own_score = second_tokens_score(mix, attention.values, second)[0]
-    return snap(attention.scale * float(turns[:, 1, 0].square().sum() / own_score), *attention.likely_scales)
+    second[heads.queries[0]] = heads.head_size**0.5 / heads.scale
+    second[heads.keys[0]] = 1
+    own_score = measure_own_score(mix, heads.values, second)[0]
+    return snap(heads.scale * float(turns[:, 1, 0].square().sum() / own_score), *list_likely_scales(heads))
 
 
 def fit_theta(turns: Tensor, dtypes: Sequence[torch.dtype]) -> float | None:
@@ -75,16 +75,16 @@ def fit_theta(turns: Tensor, dtypes: Sequence[torch.dtype]) -> float | None:
         estimate = speeds[pair] ** (-half / pair) if half > 1 else 1e4
         theta = float(f"{estimate:.{digits}g}")
         is_near = abs(theta / estimate - 1) < max(2e-3, torch.finfo(dtype).eps * half / pair)
-        if is_near and first_departure(turns, theta, dtype) is None:
+        if is_near and find_departure(turns, theta, dtype) is None:
             return theta
     return None
 
 
-def first_departure(turns: Tensor, theta: float, dtype: torch.dtype) -> int | None:
+def find_departure(turns: Tensor, theta: float, dtype: torch.dtype) -> int | None:
     """The first position at which the turns are further from theta's than rounding to the dtype explains."""
     _, T, half = turns.shape
-    exact = exact_turns(theta, T, half)
+    exact = compute_turns(theta, T, half)
     noise = 1e-5 + 1e-7 * torch.arange(T)[:, None]  # of the measurement, and of speeds too small for float16
-    allowed = noise + torch.finfo(dtype).eps * (exact.abs() + 2 * exact_angles(theta, T, half))
+    allowed = noise + torch.finfo(dtype).eps * (exact.abs() + 2 * compute_angles(theta, T, half))
     is_near = ((turns - exact).abs() <= allowed).all(2).all(0)
     return None if is_near.all() else int(is_near.cumprod(0).sum())

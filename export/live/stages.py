@@ -1,11 +1,13 @@
 """Sort a trace's linear layers into blocks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from modeling_tinyllm import MOST_PADDING
+
+from ..convert import Part, Scale
 from .refusal import Refusal
 from .trace import Linear, Trace
 
@@ -28,17 +30,17 @@ class Stage(list[Linear]):
     def shape(self) -> tuple[int, int]:
         return sum(len(linear.weight) for linear in self), self[0].weight.size(1)
 
-    def weight(self) -> Tensor:
-        return (self[0].weight if len(self) == 1 else torch.cat([linear.weight for linear in self])).cpu()
-
-    def bias(self) -> Tensor:
-        return torch.cat([torch.zeros(len(x.weight)) if x.bias is None else x.bias.cpu() for x in self])
+    def join(self) -> Part:
+        weight = (self[0].weight if len(self) == 1 else torch.cat([linear.weight for linear in self])).cpu()
+        if all(linear.bias is None for linear in self):
+            return Part(weight)
+        return Part(weight, torch.cat([torch.zeros(len(x.weight)) if x.bias is None else x.bias.cpu() for x in self]))
 
     def output(self) -> Tensor:
         return torch.cat([linear.output() for linear in self], 1)
 
 
-def branch_scale(block: dict[str, Stage], role: str) -> Any:
+def get_branch_scale(block: dict[str, Stage], role: str) -> Scale:
     """What the result of "out" or "down" is multiplied by. Without "out", attention's own result is."""
     return block.get(role, block["qkv"])[-1].branch_scale
 
@@ -59,7 +61,7 @@ def find_stages(trace: Trace) -> Stages:
         if not (stages and stages[-1].input.equal(linear.input)):
             stages.append(Stage())
         stages[-1].append(linear)
-    heads = [(n, x) for n, stage in enumerate(stages) for x in stage if abs(len(x.weight) - rows) <= 128]
+    heads = [(n, x) for n, stage in enumerate(stages) for x in stage if abs(len(x.weight) - rows) <= MOST_PADDING]
     if not heads or heads[-1][1].weight.size(1) != width:
         raise Refusal(f"it ends in no linear layer from its width, {width}, to its {rows} tokens")
     last, head = min(reversed(heads), key=lambda found: (-found[0], abs(len(found[1].weight) - rows)))
@@ -91,14 +93,14 @@ def is_a_block(shapes: dict[str, tuple[int, int]], width: int) -> bool:
     )
 
 
-def gap(theirs: Tensor, ours: Tensor) -> float:
+def measure_gap(theirs: Tensor, ours: Tensor) -> float:
     """The largest difference, relative to the largest value or to 1. Infinite if they cannot be compared."""
     if theirs.shape != ours.shape:
         return torch.inf
     return float(((theirs - ours).abs().max() / theirs.abs().max().clamp(min=1)).nan_to_num(torch.inf))
 
 
-def factor(theirs: Tensor, ours: Tensor, *likely: float) -> float:
+def fit_factor(theirs: Tensor, ours: Tensor, *likely: float) -> float:
     """What `ours` is best multiplied by to give `theirs`, as one of the likely values if it is that near one."""
     return snap(float((theirs.double() * ours).sum() / ours.double().square().sum()), *likely)
 

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from ..options import Options
 from .author import Author
-from .borrow import held_tensors, unwrap
-from .calls import usual_calls
-from .every_id import ordinary_ids
+from .borrow import list_held_tensors, unwrap
+from .calls import list_usual_calls
+from .every_id import pick_ordinary_ids
 from .precision import HALVES
 from .refusal import ForwardFails, NoLogits, Refusal
 from .stages import find_stages
 from .trace import Trace, address
-from .window import named_lengths
+from .window import list_named_lengths
 
 SHORT = 6  # tokens, for finding things out
 
@@ -39,17 +39,17 @@ class Subject:
         return self.author.trace(self.ids(self.length))
 
 
-def working_calls(
+def list_working_calls(
     model: nn.Module, options: Options, default_device: torch.device
 ) -> Iterator[tuple[Author, int, list[Author]]]:
     """Each call that runs, with a length that it takes. One that gives only the last position's logits is passed over
     for the same call with targets, if that gives them all, and comes along with it."""
     network = unwrap(model)
-    authors = list(usual_calls(network, default_device))
+    authors = list(list_usual_calls(network, default_device))
     if options.logits:
         authors = [Author(network, options.logits, "your logits=", default_device)]
-    sizes = {size for _, tensor in held_tensors(network) for size in tensor.shape if 2 < size <= 2048}
-    lengths = [options.block_size or SHORT, *(length.value for length in named_lengths(model)), *sorted(sizes)]
+    sizes = {size for _, tensor in list_held_tensors(network) for size in tensor.shape if 2 < size <= 2048}
+    lengths = [options.block_size or SHORT, *(length.value for length in list_named_lengths(model)), *sorted(sizes)]
     errors = []
     for length in dict.fromkeys([min(SHORT, options.block_size or SHORT), *lengths]):
         is_whole = {}
@@ -62,7 +62,7 @@ def working_calls(
             if not linears or len(linears[0].input) == length:
                 is_whole[n] = not linears or len(linears[-1].input) >= length
         for n in is_whole:
-            if not is_whole[n] and is_whole.get(n + 1) and authors[n + 1].how.startswith(authors[n].how[:-1] + ", "):
+            if not is_whole[n] and is_whole.get(n + 1) and authors[n + 1].extends(authors[n]):
                 yield authors[n + 1], length, [authors[n]]
             yield authors[n], length, []
         if is_whole:
@@ -78,7 +78,7 @@ def study(author: Author, length: int, plainer: list[Author], halves: list[torch
     trace = author.trace(torch.ones(length, dtype=torch.int64))
     if trace.table is None:
         raise Refusal("it looks up no embedding for the token ids")
-    ordinary = ordinary_ids(len(trace.table), trace)
+    ordinary = pick_ordinary_ids(len(trace.table), trace)
     ids = ordinary[torch.arange(length) % len(ordinary)]
     author = author.without_side_branches(ids)
     first, second = (author.logits(ids, trace.table.shape).values for _ in range(2))

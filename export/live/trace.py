@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..convert import Scale
+
 COPIES = {"clone", "_to_copy", "native_dropout"}
 UNWATCHED = {"_unsafe_view", "embedding_renorm"}
 LOOKUPS = {"embedding", "index", "index_select"}
@@ -39,7 +41,7 @@ class Linear:
     input: Tensor  # (tokens, inputs), on the CPU
     affines: list[Affine]  # those applied since the last linear layer
     epsilons: list[float]  # likewise
-    branch_scale: Any = 1.0  # if it is a residual branch's last: the number or vector that the branch is multiplied by
+    branch_scale: Scale = 1.0  # if it is a residual branch's last: what the branch is multiplied by
 
     def output(self) -> Tensor:
         y = self.input @ self.weight.cpu().T
@@ -61,7 +63,7 @@ class Flow:
     layers: frozenset[int] = frozenset()  # the numbers of the linear layers that it has come through
     kind: Kind | None = None
     linear: Linear | None = None  # whose output it is
-    scales: tuple[Any, ...] = ()  # the constants that it has just been multiplied by
+    scales: tuple[Scale, ...] = ()  # the constants that it has just been multiplied by
 
 
 class Done(BaseException):
@@ -172,7 +174,7 @@ class Trace(TorchDispatchMode):
         if Kind.EMBEDDING in kinds and self.embedded is None:
             if name == "add" or (name in ("mul", "div") and any(map(is_scalar, args[:2]))):
                 return Flow(kind=Kind.EMBEDDING)
-            self.embedded = rows(varying[kinds.index(Kind.EMBEDDING)])
+            self.embedded = flatten_rows(varying[kinds.index(Kind.EMBEDDING)])
         if name == "linear":  # on some devices it is one kernel
             return self.record_product(args[0], args[1].t(), args[2] if len(args) > 2 else None)
         if name in PRODUCTS:
@@ -210,7 +212,7 @@ class Trace(TorchDispatchMode):
             return Flow()
         weight = self.learn(right[0].T if right.dim() == 3 else right.T)
         bias = self.learn(bias.flatten()) if bias is not None and self.is_learned(bias) else None
-        self.linears.append(Linear(len(self.linears), weight, bias, rows(left), self.affines, self.epsilons))
+        self.linears.append(Linear(len(self.linears), weight, bias, flatten_rows(left), self.affines, self.epsilons))
         self.affines = []
         self.epsilons = []
         return Flow(linear=self.linears[-1])
@@ -247,12 +249,12 @@ class Trace(TorchDispatchMode):
             return
         (branch,) = branches
         scales = self.flow(branch).scales
-        total: Any = 1.0
+        total: Scale = 1.0
         for scale in scales:
             total = total * (self.learn(scale, True).flatten().cpu() if isinstance(scale, Tensor) else scale)
         self.affines = []  # any gain since that layer was one of the scales
         self.linears[-1].branch_scale = total * (alpha if branch is second else 1)
-        self.branch = rows(branch) / total
+        self.branch = flatten_rows(branch) / total
 
 
 def check_indices(name: str, args: Any) -> None:
@@ -279,5 +281,5 @@ def is_channel_by_channel(vector: Any, x: Tensor) -> bool:
     return 1 < x.size(-1) == vector.size(-1) == vector.numel()
 
 
-def rows(x: Tensor) -> Tensor:
+def flatten_rows(x: Tensor) -> Tensor:
     return x.detach().reshape(-1, x.size(-1)).to("cpu", copy=True)

@@ -39,7 +39,7 @@ def attempt(encode: Encode, text: str) -> list[int] | None:
         return None
 
 
-def checked(tokenizer: Tokenizer, encode: Encode, more_texts: Iterable[str] = ()) -> Tokenizer:
+def verify_tokenizer(tokenizer: Tokenizer, encode: Encode, more_texts: Iterable[str] = ()) -> Tokenizer:
     """The tokenizer, if it gives the source's ids for varied text and for text made of its own tokens."""
     agreed = 0
 
@@ -50,11 +50,13 @@ def checked(tokenizer: Tokenizer, encode: Encode, more_texts: Iterable[str] = ()
             return True
         theirs = attempt(encode, character) or []
         own = [i for i in theirs if i not in tokenizer.encode("") and i < tokenizer.vocab_size]
-        if own and (set(own) & set(tokenizer.lacking(tokenizer.vocab_size)) or "\ufffd" not in tokenizer.decode(own)):
+        if own and (
+            set(own) & set(tokenizer.list_unused_rows(tokenizer.vocab_size)) or "\ufffd" not in tokenizer.decode(own)
+        ):
             raise Difference(character, None, theirs, agreed)
         return False
 
-    for text in [*VARIED_TEXT, *more_texts, *own_texts(tokenizer), *marked_texts(tokenizer, encode)]:
+    for text in [*VARIED_TEXT, *more_texts, *make_own_texts(tokenizer), *make_marked_texts(tokenizer, encode)]:
         if (ours := attempt(tokenizer.encode, text)) is None:
             text = "".join(filter(is_spelled, text))
             ours = attempt(tokenizer.encode, text)
@@ -67,7 +69,7 @@ def checked(tokenizer: Tokenizer, encode: Encode, more_texts: Iterable[str] = ()
     return tokenizer
 
 
-def own_texts(tokenizer: Tokenizer) -> Iterator[str]:
+def make_own_texts(tokenizer: Tokenizer) -> Iterator[str]:
     """Runs of its tokens, and in several surroundings those that mix kinds of character, where splits differ."""
     draw = random.Random(0)
     ids = sorted(set(tokenizer.vocab.values()) - tokenizer.special_ids)
@@ -79,7 +81,7 @@ def own_texts(tokenizer: Tokenizer) -> Iterator[str]:
         yield f"{token}a{token} {token}  {token}{token}1{token}.{token}\n{token}"
 
 
-def marked_texts(tokenizer: Tokenizer, encode: Encode) -> Iterator[str]:
+def make_marked_texts(tokenizer: Tokenizer, encode: Encode) -> Iterator[str]:
     """Text around the tokens that look special, where the source reads them as such."""
     tokens = [token for token, i in tokenizer.vocab.items() if i in tokenizer.special_ids or token.startswith("<|")]
     for token in sorted(tokens, key=tokenizer.vocab.__getitem__)[:40]:

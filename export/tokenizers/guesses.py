@@ -9,7 +9,7 @@ from typing import Any
 from modeling_tinyllm import merge_pairs
 
 from .pieces import Pieces, spell
-from .spec import BYTE_LEVEL, FUSE, MARK, Spec, is_gpt2s_pattern, portable_pattern, replacing, sequence, splitting
+from .spec import BYTE_LEVEL, FUSE, MARK, Spec, is_gpt2s_pattern, make_portable, make_replace, make_sequence, make_split
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 GPT4 = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
@@ -26,15 +26,16 @@ END = "▁"  # of a word, where a BPE marks that
 Vocab = dict[str, int]
 
 
-def guesses(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+def list_guesses(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     """Without added tokens and a post-processor, which are the same for all."""
     ends_words = pieces.texts.get((pieces.encode(pieces.sample) or [-1])[-1], "").endswith(" ")
-    guess = words if pieces.kind == "words" else word_ending_pairs if ends_words else pairs
+    guess_merges = guess_word_ending_pairs if ends_words else guess_pairs
+    guess = guess_words if pieces.kind == "words" else guess_merges
     normalizers = list(find_normalizers(pieces))
     unknown = next(({"unk_token": token} for token, i in vocab.items() if i == pieces.unknown), {})
     for spec in guess(pieces, vocab):
         spec["model"] = unknown | spec["model"]
-        yield spec | {"normalizer": sequence("normalizers", [*normalizers, spec.get("normalizer")])}
+        yield spec | {"normalizer": make_sequence("normalizers", [*normalizers, spec.get("normalizer")])}
 
 
 def find_normalizers(pieces: Pieces) -> Iterator[Spec]:
@@ -56,16 +57,16 @@ def find_normalizers(pieces: Pieces) -> Iterator[Spec]:
         ids = pieces.encode(mark) or []
         text = "".join(pieces.texts.get(i, "") for i in ids).strip()
         if text and mark not in text and pieces.unknown not in ids:
-            yield replacing(re.escape(mark), text)
+            yield make_replace(re.escape(mark), text)
     if pieces.kind == "words" or ignores(f"{a} {a}", a + a) or pieces.encode(f"{a} {a}") is None:
         return
     if ignores(f"{a}  {a}", f"{a} {a}"):
-        yield replacing(r"\s+" if ignores(f"{a}\n{a}", f"{a} {a}") else " +", " ")
+        yield make_replace(r"\s+" if ignores(f"{a}\n{a}", f"{a} {a}") else " +", " ")
     if ignores(f" {a} ", a):
         yield STRIP
     if starts_with_a_space(pieces):
         if ignores(f" {a}", a):
-            yield replacing(r"\A (?=[\s\S])", "")
+            yield make_replace(r"\A (?=[\s\S])", "")
         yield {"type": "Prepend", "prepend": " "}
 
 
@@ -73,24 +74,24 @@ def starts_with_a_space(pieces: Pieces) -> bool:
     return pieces.texts.get((pieces.encode(pieces.sample) or [-1])[0], "").startswith(pieces.spell(" "))
 
 
-def patterns(pieces: Pieces, usual: list[Any]) -> list[Any]:
+def list_patterns(pieces: Pieces, usual: list[Any]) -> list[Any]:
     """The regular expressions within its reach and then the usual ones, each also as Python's `re` means it."""
     texts: list[Any] = [value.pattern if type(value).__name__ == "Pattern" else value for value in pieces.source.held]
     held = [text for text in texts if isinstance(text, str) and len(text) < 600 and LIKE_A_PATTERN.search(text)]
     found = []
     held = [text.replace(r"\b\w+\b", r"\w+") for text in held]
-    for pattern in [GPT2 if is_gpt2s_pattern(text) else portable_pattern(text) for text in held[:12]] + usual:
+    for pattern in [GPT2 if is_gpt2s_pattern(text) else make_portable(text) for text in held[:12]] + usual:
         if pattern and "\\p" not in pattern:
             found.append(re.sub(r"\\(.)", lambda escape: PYTHONS_CLASSES.get(escape[1], escape[0]), pattern))
         found.append(pattern)
     return list(dict.fromkeys(found))
 
 
-def pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+def guess_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     """Characters or bytes, merged pair by pair, or else taken as the longest piece that matches."""
     is_bytes = pieces.kind == "bytes"
-    strip = [FUSE, replacing(r"\A ", "")] if starts_with_a_space(pieces) else []
-    decoder = sequence("decoders", [BYTE_LEVEL if is_bytes else FUSE, *strip])
+    strip = [FUSE, make_replace(r"\A ", "")] if starts_with_a_space(pieces) else []
+    decoder = make_sequence("decoders", [BYTE_LEVEL if is_bytes else FUSE, *strip])
     to_bytes = BYTE_LEVEL | {"use_regex": False} if is_bytes else None
 
     def splitters(pattern: str | None) -> list[Spec | None]:
@@ -99,12 +100,12 @@ def pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
         if pattern is None:
             return [to_bytes]
         return [
-            sequence("pretokenizers", [split, to_bytes])
-            for split in (splitting(pattern), splitting(pattern, "Isolated", False))
+            make_sequence("pretokenizers", [split, to_bytes])
+            for split in (make_split(pattern), make_split(pattern, "Isolated", False))
         ]
 
-    for merges in merge_lists(pieces, vocab, list):
-        for pattern in patterns(pieces, SPLITS) if merges else [GPT2 if is_bytes else None]:
+    for merges in list_merge_orders(pieces, vocab, list):
+        for pattern in list_patterns(pieces, SPLITS) if merges else [GPT2 if is_bytes else None]:
             for splitter in splitters(pattern):
                 yield {
                     "model": {"type": "BPE", "vocab": vocab, "merges": merges},
@@ -112,31 +113,31 @@ def pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
                     "decoder": decoder,
                 }
     ordinary = sorted((token for token in vocab if len(token) > 1 and not MARK.fullmatch(token)), key=len, reverse=True)
-    longest = splitting("|".join([*map(re.escape, ordinary), r"[\s\S]"]))
-    for pattern in patterns(pieces, [None, GPT2]) if 0 < len(ordinary) <= 10_000 else ():
-        splitter = sequence("pretokenizers", [splitters(pattern)[0], longest])
+    longest = make_split("|".join([*map(re.escape, ordinary), r"[\s\S]"]))
+    for pattern in list_patterns(pieces, [None, GPT2]) if 0 < len(ordinary) <= 10_000 else ():
+        splitter = make_sequence("pretokenizers", [splitters(pattern)[0], longest])
         model = {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": True}
         yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
-    for pattern in patterns(pieces, []) if ordinary and not is_bytes else ():  # words, and the spaces between them
-        yield {"model": word_level(pieces, vocab), "pre_tokenizer": splitting(pattern), "decoder": decoder}
+    for pattern in list_patterns(pieces, []) if ordinary and not is_bytes else ():  # words, and the spaces between them
+        yield {"model": make_word_level(pieces, vocab), "pre_tokenizer": make_split(pattern), "decoder": decoder}
 
 
-def word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+def guess_word_ending_pairs(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     """Each word gets a mark such as </w>, as a symbol of its own or as part of its last character."""
     vocab = {token.replace(" ", END): i for token, i in vocab.items()}
-    decoder = sequence("decoders", [replacing(END, " "), FUSE, replacing(r" \z", "")])
-    apart = list(merge_lists(pieces, vocab, list)) if END in vocab else []
-    attached = list(merge_lists(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)))
-    for pattern in patterns(pieces, WORD_SPLITS):
+    decoder = make_sequence("decoders", [make_replace(END, " "), FUSE, make_replace(r" \z", "")])
+    apart = list(list_merge_orders(pieces, vocab, list)) if END in vocab else []
+    attached = list(list_merge_orders(pieces, vocab, lambda token: re.findall(f".{END}?", token, re.DOTALL)))
+    for pattern in list_patterns(pieces, WORD_SPLITS):
         ends = word_ends(pattern)
         for merges in apart if ends else ():
             model = {"type": "BPE", "vocab": vocab, "merges": merges}
-            marking = replacing(ends, END)
-            splitter = splitting(rf"[^\s{END}]+{END}")
+            marking = make_replace(ends, END)
+            splitter = make_split(rf"[^\s{END}]+{END}")
             yield {"model": model, "normalizer": marking, "pre_tokenizer": splitter, "decoder": decoder}
         for merges in attached:
             model = {"type": "BPE", "vocab": vocab, "merges": merges, "end_of_word_suffix": END}
-            yield {"model": model, "pre_tokenizer": splitting(pattern), "decoder": decoder}
+            yield {"model": model, "pre_tokenizer": make_split(pattern), "decoder": decoder}
 
 
 def word_ends(pattern: str) -> str:
@@ -155,31 +156,31 @@ def word_ends(pattern: str) -> str:
     return "|".join(ends)
 
 
-def words(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
+def guess_words(pieces: Pieces, vocab: Vocab) -> Iterator[Spec]:
     a = pieces.encode(pieces.sample) or []
     marks = [token for token in vocab if token in string.punctuation]
     joined = [mark for mark in marks if pieces.source.decode([*a, vocab[mark]]) == pieces.sample + mark]
-    closing_up = replacing(f" (?=[{re.escape(''.join(joined))}])", "") if joined else None
-    decoder = sequence("decoders", [{"type": "WordPiece", "prefix": END * 9, "cleanup": False}, FUSE, closing_up])
+    closing_up = make_replace(f" (?=[{re.escape(''.join(joined))}])", "") if joined else None
+    decoder = make_sequence("decoders", [{"type": "WordPiece", "prefix": END * 9, "cleanup": False}, FUSE, closing_up])
     spaces = {"type": "WhitespaceSplit"}
-    model = word_level(pieces, vocab)
-    for pattern in patterns(pieces, WORD_SPLITS):
-        around = [splitting(pattern, behavior, invert=False) for behavior in ("Isolated", "Removed")]
-        for splitter in (splitting(pattern), *(sequence("pretokenizers", [split, spaces]) for split in around)):
+    model = make_word_level(pieces, vocab)
+    for pattern in list_patterns(pieces, WORD_SPLITS):
+        around = [make_split(pattern, behavior, invert=False) for behavior in ("Isolated", "Removed")]
+        for splitter in (make_split(pattern), *(make_sequence("pretokenizers", [split, spaces]) for split in around)):
             yield {"model": model, "pre_tokenizer": splitter, "decoder": decoder}
-        yield {"model": model, "normalizer": replacing(pattern, ""), "pre_tokenizer": spaces, "decoder": decoder}
+        yield {"model": model, "normalizer": make_replace(pattern, ""), "pre_tokenizer": spaces, "decoder": decoder}
     for removal in ("{}+", r"(?<!\S){0}+|{0}+(?!\S)"):  # everywhere, or only at a word's ends
-        normalizer = sequence("normalizers", punctuation_steps(pieces, removal))
+        normalizer = make_sequence("normalizers", find_punctuation_steps(pieces, removal))
         yield {"model": model, "normalizer": normalizer, "pre_tokenizer": spaces, "decoder": decoder}
 
 
-def word_level(pieces: Pieces, vocab: Vocab) -> Spec:
+def make_word_level(pieces: Pieces, vocab: Vocab) -> Spec:
     """The format needs an unknown token. One that the vocabulary lacks makes an unknown word an error."""
     model: Spec = {"type": "WordLevel", "vocab": vocab}
     return model | {"unk_token": END * 9} if pieces.unknown is None else model
 
 
-def punctuation_steps(pieces: Pieces, removal: str) -> Iterator[Spec]:
+def find_punctuation_steps(pieces: Pieces, removal: str) -> Iterator[Spec]:
     """What happens to each mark beside a word: it parts words, becomes a word, or is removed."""
     a = pieces.encode(pieces.sample) or []
     removed = ""
@@ -187,14 +188,14 @@ def punctuation_steps(pieces: Pieces, removal: str) -> Iterator[Spec]:
         ids = pieces.encode(pieces.sample + mark + pieces.sample) or []
         if len(ids) > 1 and ids[:1] == ids[-1:] == a:
             words = [mark if i == pieces.unknown else pieces.texts.get(i, mark) for i in ids[1:-1]]
-            yield replacing(re.escape(mark), f" {' '.join(words)} ")
+            yield make_replace(re.escape(mark), f" {' '.join(words)} ")
         elif pieces.encode(pieces.sample + mark) == a:
             removed += mark
     if removed:
-        yield replacing(removal.format(f"[{re.escape(removed)}]"), "")
+        yield make_replace(removal.format(f"[{re.escape(removed)}]"), "")
 
 
-def merge_lists(pieces: Pieces, vocab: Vocab, symbols: Any) -> Iterator[list[list[str]]]:
+def list_merge_orders(pieces: Pieces, vocab: Vocab, symbols: Any) -> Iterator[list[list[str]]]:
     """The merges if ids give their order, and then any list of pairs that the tokenizer holds."""
     token_of = {i: token for token, i in vocab.items()}
     ranks: dict[tuple[int, int], tuple[int, int]] = {}

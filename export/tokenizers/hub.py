@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import Tokenizer, named_tokens, read_json
+from modeling_tinyllm import Tokenizer, find_named_tokens, read_json
 
-from ..optional import optional
-from .spec import with_names
+from ..optional import import_optional
+from .spec import add_names
 
 REBUILDING_CLASSES = ("Llama", "CodeLlama", "Gemma")  # these keep only the pieces of tokenizer.json
 
 
-def side_settings(folder: Path) -> dict[str, Any]:
+def read_side_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).exists():
@@ -21,11 +21,11 @@ def side_settings(folder: Path) -> dict[str, Any]:
 
 
 def from_folder(folder: Path) -> Tokenizer | None:
-    settings = side_settings(folder)
+    settings = read_side_settings(folder)
     if (folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(folder)
         if says_it_all(tokenizer, settings):
-            return with_names(Tokenizer(tokenizer.source), named_tokens(settings), tokenizer.chat_template)
+            return add_names(Tokenizer(tokenizer.source), find_named_tokens(settings), tokenizer.chat_template)
         return from_auto_tokenizer(folder, has_own_file=True)
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     if has_merges or (settings and (folder / "tokenizer.model").exists()):
@@ -34,8 +34,8 @@ def from_folder(folder: Path) -> Tokenizer | None:
 
 
 def from_auto_tokenizer(folder: Path, has_own_file: bool) -> Tokenizer:
-    transformers = optional("transformers", f"the tokenizer in {folder}")
-    settings = side_settings(folder)
+    transformers = import_optional("transformers", f"the tokenizer in {folder}")
+    settings = read_side_settings(folder)
     options: dict[str, Any] = {} if has_own_file else {"tokenizer_file": None}
     kind = transformers.AutoTokenizer
     if not has_own_file and "tokenizer_class" not in settings and (folder / "vocab.json").exists():
@@ -57,7 +57,7 @@ def content(token: Any) -> Any:
 
 def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
     """Whether tokenizer.json already holds all that its side files would add."""
-    special = [*named_tokens(settings).values(), *(settings.get("additional_special_tokens") or ())]
+    special = [*find_named_tokens(settings).values(), *(settings.get("additional_special_tokens") or ())]
     added = settings.get("added_tokens_decoder") or {}
     spec = json.loads(tokenizer.source)
     adds_a_space = (spec.get("pre_tokenizer") or {}).get("add_prefix_space")
@@ -76,4 +76,4 @@ def says_it_all(tokenizer: Tokenizer, settings: dict[str, Any]) -> bool:
 def from_transformers(theirs: Any) -> Tokenizer:
     template = theirs.chat_template.get("default") if isinstance(theirs.chat_template, dict) else theirs.chat_template
     tokenizer = Tokenizer(theirs.backend_tokenizer.to_str().encode())
-    return with_names(tokenizer, named_tokens(theirs.special_tokens_map), template)
+    return add_names(tokenizer, find_named_tokens(theirs.special_tokens_map), template)

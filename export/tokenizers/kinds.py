@@ -9,14 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modeling_tinyllm import BYTE_OF, Tokenizer, local_folder, read_json
+from modeling_tinyllm import BYTE_OF, Tokenizer, fetch_folder, read_json
 
-from .check import checked
+from ..options import name_option
+from .check import verify_tokenizer
 from .hub import from_auto_tokenizer, from_folder, from_transformers
 from .libraries import from_tiktoken, from_tokenizers
 from .own import from_behaviour
 from .source import Source
-from .spec import BYTE_LEVEL, FUSE, MARK, added_token, build
+from .spec import BYTE_LEVEL, FUSE, MARK, build_tokenizer, make_added_token
 from .spm import from_sentencepiece
 
 KINDS = "characters, 'bytes', a Hub name such as 'gpt2', a file, an object with encode and decode, or that pair"
@@ -27,7 +28,7 @@ TOKENIZER_FILES = ["tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.tx
 TOKENIZER_FILES += ["tokenizer.model", "spiece.model"]
 
 
-def given_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Tokenizer:
+def convert_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Tokenizer:
     if hasattr(given, "encode_prompt"):  # ours, from any copy of the model file
         return Tokenizer(given.source, given.files)
     if isinstance(given, str):
@@ -39,11 +40,11 @@ def given_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Token
     if isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(table, Mapping) for table in given):
         return from_symbols(given[0])  # stoi and itos
     if isinstance(given, list | tuple):
-        return filling(from_symbols(given), rows, allow_padding)
+        return require_full_table(from_symbols(given), rows, allow_padding)
     if isinstance(given, Mapping):
         return from_symbols(given)
     if hasattr(given, "backend_tokenizer"):
-        return checked(from_transformers(given), lambda text: given(text, verbose=False).input_ids)
+        return verify_tokenizer(from_transformers(given), lambda text: given(text, verbose=False).input_ids)
     if hasattr(given, "to_str"):
         return from_tokenizers(given)
     if hasattr(given, "_mergeable_ranks"):
@@ -63,29 +64,34 @@ def from_string(given: str, rows: int, allow_padding: bool) -> Tokenizer:
         return from_symbols(given)
     if given == "bytes":
         model = {"type": "BPE", "vocab": BYTE_OF, "merges": []}
-        return filling(build({"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL, "model": model}), rows, allow_padding)
+        return require_full_table(
+            build_tokenizer({"pre_tokenizer": BYTE_LEVEL, "decoder": BYTE_LEVEL, "model": model}), rows, allow_padding
+        )
     if os.path.exists(given) or re.fullmatch(r"[\w./\\:~ -]+\.(json|model|pkl)", given):
         return from_path(Path(given))
     if re.fullmatch(r"[\w.-]+/[\w.-]+", given, re.ASCII) or given in SHORT_NAMES:
-        return from_path(local_folder(SHORT_NAMES.get(given, given), files=TOKENIZER_FILES))
+        return from_path(fetch_folder(SHORT_NAMES.get(given, given), files=TOKENIZER_FILES))
     if len(set(given)) < len(given):
-        raise ValueError(f"tokenizer= is a string with repeats, and no file or Hub name. It takes {KINDS}")
-    return filling(from_symbols(given), rows, allow_padding)
+        raise ValueError(
+            f"{name_option('tokenizer')} is a string with repeats, and no file or Hub name. It takes {KINDS}"
+        )
+    return require_full_table(from_symbols(given), rows, allow_padding)
 
 
-def filling(tokenizer: Tokenizer, rows: int, allow_padding: bool) -> Tokenizer:
+def require_full_table(tokenizer: Tokenizer, rows: int, allow_padding: bool) -> Tokenizer:
     """Characters or bytes that leave rows unused may have had other ids in training, as when 0 is kept for padding."""
     if tokenizer.vocab_size < rows and not allow_padding:
         raise ValueError(
             f"{tokenizer.vocab_size} {tokenizer.kind} do not fill the embedding's {rows} rows: pass "
-            f"allow_padding=True if they do start at 0. Otherwise, tokenizer= takes a dict of their ids, {KINDS}"
+            f"{name_option('allow_padding', True)} if they do start at 0. "
+            f"Otherwise, {name_option('tokenizer')} takes a dict of their ids, {KINDS}"
         )
     return tokenizer
 
 
 def from_path(path: Path) -> Tokenizer:
     if path.is_dir():
-        return in_folder(path) or Tokenizer.from_file(path)  # which names what is missing
+        return find_in_folder(path) or Tokenizer.from_file(path)  # which names what is missing
     if path.is_file() and path.suffix == ".pkl":
         return from_meta(path)
     if path.is_file() and path.suffix == ".model":
@@ -98,7 +104,7 @@ def from_path(path: Path) -> Tokenizer:
     return (from_folder(path.parent) if path.name == "tokenizer.json" else None) or Tokenizer.from_file(path)
 
 
-def in_folder(folder: Path) -> Tokenizer | None:
+def find_in_folder(folder: Path) -> Tokenizer | None:
     others = [folder / name for name in ("meta.pkl", "tokenizer.model", "spiece.model") if (folder / name).is_file()]
     return from_folder(folder) or (from_path(others[0]) if others else None)
 
@@ -121,8 +127,10 @@ def from_symbols(given: Any) -> Tokenizer:
     if not (marks or first) or len(set(given)) < len(given):
         return Tokenizer.from_characters(given)
     vocab = {symbol: i for i, symbol in enumerate(given, first)}
-    added = [added_token(mark, vocab[mark]) for mark in marks]
-    return build({"added_tokens": added, "decoder": FUSE, "model": {"type": "BPE", "vocab": vocab, "merges": []}})
+    added = [make_added_token(mark, vocab[mark]) for mark in marks]
+    return build_tokenizer(
+        {"added_tokens": added, "decoder": FUSE, "model": {"type": "BPE", "vocab": vocab, "merges": []}}
+    )
 
 
 class PlainValues(pickle.Unpickler):
@@ -143,6 +151,6 @@ def from_meta(path: Path) -> Tokenizer:
 
 def from_own(encode: Any, decode: Any, rows: int, what: str) -> Tokenizer:
     try:
-        return from_behaviour(Source(encode, decode, rows), lambda held: given_tokenizer(held, 0))
+        return from_behaviour(Source(encode, decode, rows), lambda held: convert_tokenizer(held, 0))
     except ValueError as error:
         raise ValueError(f"cannot convert {what} into a tokenizer.json: {error}") from None

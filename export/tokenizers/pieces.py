@@ -111,7 +111,7 @@ def recover_bytes(source: Source, token: int, byte_ids: Mapping[int, int]) -> by
     return max(found, key=len)
 
 
-def held_marks(source: Source) -> dict[int, str]:
+def find_held_marks(source: Source) -> dict[int, str]:
     """Names for ids that decode leaves out, from any table that it holds."""
     marks = {}
     for table in source.held:

@@ -25,7 +25,7 @@ class Source:
         self.their_decode = decode
         self.switches = {name: False for name, p in parameters(encode).items() if is_required_switch(name, p)}
         self.encode = functools.cache(self.call_encode)
-        self.held = list(reachable([encode, decode]))
+        self.held = list(list_reachable([encode, decode]))
         forms: list[Callable[[list[int]], Any]] = [
             list,
             torch.tensor,
@@ -106,7 +106,7 @@ def is_a_library(value: Any) -> bool:
     )
 
 
-def reachable(roots: list[Any]) -> Iterator[Any]:
+def list_reachable(roots: list[Any]) -> Iterator[Any]:
     """What these functions can see: attributes, closures, globals and constants. These are hints, whatever their names;
     only what the functions do decides."""
     queue = [(root, 0) for root in roots]
@@ -116,10 +116,10 @@ def reachable(roots: list[Any]) -> Iterator[Any]:
             seen.add(id(value))
             yield value
             if depth < 6:
-                queue += [(part, depth + 1) for part in parts_of(value)]
+                queue += [(part, depth + 1) for part in list_parts(value)]
 
 
-def parts_of(value: Any) -> list[Any]:
+def list_parts(value: Any) -> list[Any]:
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):

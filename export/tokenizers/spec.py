@@ -13,13 +13,13 @@ BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": Tr
 FUSE = {"type": "Fuse"}
 
 
-def build(spec: Spec, named: Mapping[str, str] | None = None, template: str | None = None) -> Tokenizer:
+def build_tokenizer(spec: Spec, named: Mapping[str, str] | None = None, template: str | None = None) -> Tokenizer:
     """`named` holds tokens by their role, such as `eos_token`."""
     tokenizer = Tokenizer(json.dumps({"version": "1.0", "added_tokens": []} | spec, ensure_ascii=False).encode())
-    return with_names(tokenizer, named or {}, template)
+    return add_names(tokenizer, named or {}, template)
 
 
-def with_names(tokenizer: Tokenizer, named: Mapping[str, str], template: str | None) -> Tokenizer:
+def add_names(tokenizer: Tokenizer, named: Mapping[str, str], template: str | None) -> Tokenizer:
     """The names go in tokenizer_config.json, for end tokens and for any chat template, also one that is set later."""
     if named := {role: token for role, token in named.items() if token in tokenizer.vocab}:
         tokenizer = Tokenizer(tokenizer.source, {"tokenizer_config.json": json.dumps(named, indent=2).encode()})
@@ -27,28 +27,28 @@ def with_names(tokenizer: Tokenizer, named: Mapping[str, str], template: str | N
     return tokenizer
 
 
-def added_token(content: str, token_id: int, special: bool = True) -> Spec:
+def make_added_token(content: str, token_id: int, special: bool = True) -> Spec:
     flags = dict.fromkeys(("normalized", "single_word", "lstrip", "rstrip"), False)
     return {"id": token_id, "content": content, "special": special, **flags}
 
 
-def replacing(pattern: str, content: str) -> Spec:
+def make_replace(pattern: str, content: str) -> Spec:
     """As a normalizer or a decoder."""
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
-def splitting(pattern: str, behavior: str = "Removed", invert: bool = True) -> Spec:
+def make_split(pattern: str, behavior: str = "Removed", invert: bool = True) -> Spec:
     """By default, what `re.findall` does."""
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}
 
 
-def sequence(kind: str, steps: Iterable[Spec | None]) -> Spec | None:
+def make_sequence(kind: str, steps: Iterable[Spec | None]) -> Spec | None:
     """`kind` is normalizers, pretokenizers or decoders."""
     kept = [step for step in steps if step]
     return {"type": "Sequence", kind: kept} if len(kept) > 1 else next(iter(kept), None)
 
 
-def framing(vocab: Mapping[str, int], prefix: list[int], suffix: list[int]) -> Spec | None:
+def make_frame(vocab: Mapping[str, int], prefix: list[int], suffix: list[int]) -> Spec | None:
     """The post-processor that puts these ids around every text."""
     if not prefix and not suffix:
         return None
@@ -60,7 +60,7 @@ def framing(vocab: Mapping[str, int], prefix: list[int], suffix: list[int]) -> S
     return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special}
 
 
-def portable_pattern(pattern: str) -> str:
+def make_portable(pattern: str) -> str:
     return re.sub(r"(?<=\d\})\+", "", pattern)  # {1,3}+ means another thing in tokenizers
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from modeling_tinyllm import Tokenizer
 
-from ..optional import optional
-from .check import Difference, checked
-from .spec import Spec, build, replacing, sequence
+from ..optional import import_optional
+from .check import Difference, verify_tokenizer
+from .spec import Spec, build_tokenizer, make_replace, make_sequence
 
 UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # types of piece
 APART = "\x01\x03\x02\x04"
@@ -21,9 +21,9 @@ APART = "\x01\x03\x02\x04"
 
 def from_sentencepiece(proto: bytes) -> Tokenizer:
     purpose = "a sentencepiece model"
-    sentencepiece = optional("sentencepiece", purpose)
-    optional("google.protobuf", purpose, "protobuf")
-    converters = optional("transformers.convert_slow_tokenizer", purpose)
+    sentencepiece = import_optional("sentencepiece", purpose)
+    import_optional("google.protobuf", purpose, "protobuf")
+    converters = import_optional("transformers.convert_slow_tokenizer", purpose)
     if not hasattr(converters.SpmConverter, "build_tokenizer_from_spm_proto"):
         raise ValueError(f"{purpose} needs a newer transformers: pip install -U transformers")
     try:
@@ -43,7 +43,7 @@ def from_sentencepiece(proto: bytes) -> Tokenizer:
     ties = [] if is_unigram else order_ties(spec["model"], scores)
     roles = {"bos": theirs.bos_id(), "eos": theirs.eos_id(), "unk": theirs.unk_id(), "pad": theirs.pad_id()}
     named = {f"{role}_token": theirs.id_to_piece(i) for role, i in roles.items() if i >= 0}
-    tokenizer = build(spec, named)
+    tokenizer = build_tokenizer(spec, named)
 
     def encode(text: str) -> list[int]:
         """The same pieces in another order, as .. and . in ..., score the same. Rounding picks one in each library."""
@@ -51,7 +51,7 @@ def from_sentencepiece(proto: bytes) -> Tokenizer:
         return ours if is_unigram and sorted(ours := tokenizer.encode(text)) == sorted(ids) else ids
 
     try:
-        return checked(tokenizer, encode, ties)
+        return verify_tokenizer(tokenizer, encode, ties)
     except Difference as difference:
         if not ties:
             raise
@@ -64,17 +64,17 @@ def mend_normalizer(steps: list[Spec], theirs: Any, user_defined: list[str]) -> 
     gets the characters one by one, kept apart by control characters that go afterwards, and NFC joins them
     again. User-defined pieces, such as a newline, pass the table under other names."""
     if not steps or steps[0]["type"] != "Precompiled":
-        return sequence("normalizers", steps)
+        return make_sequence("normalizers", steps)
     table = steps[:1]
     if theirs.normalize("e\u0301").endswith("é"):
-        apart = replacing(r"(?<=[\s\S])(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
-        table = [apart, *table, replacing(APART, ""), {"type": "NFC"}]
+        apart = make_replace(r"(?<=[\s\S])(?=[\p{M}\uff9e\uff9f\u200c\u200d\n])", APART)
+        table = [apart, *table, make_replace(APART, ""), {"type": "NFC"}]
     exposed = [
         piece for piece in user_defined if not piece.isprintable() or unicodedata.normalize("NFKC", piece) != piece
     ]
     for n, piece in enumerate(sorted(exposed, key=len)):
-        table = [replacing(re.escape(piece), chr(0x100000 + n)), *table, replacing(chr(0x100000 + n), piece)]
-    return sequence("normalizers", [*table, *steps[1:]])
+        table = [make_replace(re.escape(piece), chr(0x100000 + n)), *table, make_replace(chr(0x100000 + n), piece)]
+    return make_sequence("normalizers", [*table, *steps[1:]])
 
 
 def order_ties(model: Spec, scores: dict[str, float]) -> list[str]:
@@ -86,7 +86,7 @@ def order_ties(model: Spec, scores: dict[str, float]) -> list[str]:
         if len({left + right for left, right in merges}) == 1:
             ordered += merges
             continue
-        ordered += leftmost_first(merges)
+        ordered += order_leftmost_first(merges)
         followers = collections.defaultdict(list)
         for left, right in merges:
             followers[left].append(right)
@@ -97,7 +97,7 @@ def order_ties(model: Spec, scores: dict[str, float]) -> list[str]:
     return draw.sample(contests, min(len(contests), 5000)) + runs
 
 
-def leftmost_first(merges: list[Any]) -> list[Any]:
+def order_leftmost_first(merges: list[Any]) -> list[Any]:
     """All that make a piece or take it from the left come before those that join it to what follows."""
     graph: Any = graphlib.TopologicalSorter()
     doubled = {left for left, right in merges if left == right}

@@ -73,7 +73,13 @@ def test_the_draft_changes_no_token_and_leaves_the_generator_the_same(tmp_path, 
 
 def test_a_draft_that_guesses_wrong_changes_no_token(tmp_path, tokenizer, monkeypatch):
     fast, plain = twins(tmp_path, tokenizer, **LARGE)
-    monkeypatch.setattr(onnx_tinyllm, "draw", lambda *args, **options: [7])
+    honest = onnx_tinyllm.DraftedStep.guess
+
+    def guess(*args):
+        newest, *guesses = honest(*args)
+        return [newest] + [7] * len(guesses)
+
+    monkeypatch.setattr(onnx_tinyllm.DraftedStep, "guess", guess)
     assert fast.generate(IDS, 30, generator=seeded(1)).equal(plain.generate(IDS, 30, generator=seeded(1)))
 
 
@@ -159,7 +165,7 @@ def test_where_numpys_integers_have_32_bits(export, tmp_path, tokenizer, monkeyp
         return run
 
     names = vars(np) | {name: narrowing(getattr(np, name)) for name in ("asarray", "arange")}
-    for module in (onnx_tinyllm, importlib.import_module("export.onnx_graph")):
+    for module in (onnx_tinyllm, importlib.import_module("export.targets.portable_graph")):
         monkeypatch.setattr(module, "np", types.SimpleNamespace(**names))
     fast, plain = twins(tmp_path / "model", tokenizer, quantize, **ARCHITECTURES["llama"])
     rows = IDS.expand(3, -1)
@@ -227,5 +233,5 @@ def test_saving_again_never_leaves_the_graph_stale(export, model):
 
 
 def test_a_wrong_graph_is_not_written(export, model, monkeypatch):
-    monkeypatch.setattr(onnx_tinyllm.Graph, "activation", lambda graph, x: graph.op("Relu", x))
+    monkeypatch.setattr(onnx_tinyllm.Graph, "activate", lambda graph, x: graph.op("Relu", x))
     assert "model.onnx differs from the model" in export.refusal(model.state_dict(), "--onnx")

@@ -41,6 +41,17 @@ def test_it_raises_in_its_own_keywords(tmp_path, options, error, message):
     assert not (tmp_path / "out").exists()
 
 
+# All that export and the add-ons may use besides the public names.
+SHARED = """
+ACTIVATIONS BYTE_OF Backend Batch Cache CachedStep ChatFormat HARNESS_CHAT MOST_PADDING Network Record Row Sampler
+Sources State TorchBackend apply_pruning as_list assemble_model attend check_fit check_integer check_range
+choose_kernels fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches get_matrix
+infer_config is_customised is_edited is_key_of list_add_ons list_files list_outputs locate_file look_up main
+make_rotation merge_pairs pack_ends read_checkpoint read_json read_text read_weights run_command split_heads
+stage_files walk_dicts write_json write_model
+"""
+
+
 def imported_names(pattern):
     nodes = [node for path in ROOT.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes()))]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module == "modeling_tinyllm"]
@@ -48,7 +59,5 @@ def imported_names(pattern):
 
 
 def test_only_the_declared_names_of_the_model_file_are_used():
-    assert imported_names("export/**/*.py") | imported_names("onnx_tinyllm.py") == {
-        name for names in modeling_tinyllm.SHARED.values() for name in names
-    }
+    assert imported_names("export/**/*.py") | imported_names("onnx_tinyllm.py") == set(SHARED.split())
     assert not imported_names("examples/*.py")

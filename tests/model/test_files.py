@@ -111,7 +111,7 @@ def test_import_by_path_from_a_symlinked_snapshot(model, folder, tmp_path):
         ({"n_layer": 10_000_000}, "n_layer is 10000000, but the weights have 2"),
         ({"vocab_size": 10**12}, r"tok.weight has the shape \(300, 32\).*vocab_size 1000000000000"),
         ({"activation": "swish"}, "activation must be one of .* not 'swish'"),
-        ({"head_bias": "false"}, "head_bias must be one of True, False"),
+        ({"head_bias": "false"}, "head_bias must be one of False, True"),
         ({"eos_token_id": 300}, "eos_token_id .* 0 to 299"),
         ({"format_version": 3}, "format_version 3 is newer"),
     ],

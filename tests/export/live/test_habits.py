@@ -11,7 +11,7 @@ from helpers import ARCHITECTURES, LOOPBACK, assert_same_logits, peak_growth, py
 from reference import Lesson, Nano, Twin, scramble
 
 from export import export
-from export.live import convert
+from export.live import examine
 from modeling_tinyllm import TinyLM
 
 IDS = torch.randint(1, hobby.V, (3, hobby.WINDOW), generator=torch.Generator().manual_seed(1))
@@ -72,44 +72,48 @@ def test_an_untrained_or_half_precision_model_does_not_pass_by_luck(tmp_path, ac
     assert {parameter.dtype for parameter in model.parameters()} == {dtype}
 
 
-def attention_with(**changes):
+def heads_with(**changes):
     return lambda r: dataclasses.replace(
-        r, attention=dataclasses.replace(r.attention, **{k: f(r.attention) for k, f in changes.items()})
+        r, heads=dataclasses.replace(r.heads, **{k: f(r.heads) for k, f in changes.items()})
     )
 
 
+def with_switches(**changes):
+    return lambda r: dataclasses.replace(r, switches=r.switches | changes)
+
+
 CORRUPTIONS = {
-    "heads": attention_with(n_head=lambda a: 1),
-    "queries and keys": attention_with(queries=lambda a: a.keys, keys=lambda a: a.queries),
-    "values": attention_with(values=lambda a: a.values.roll(1)),
-    "scale": attention_with(scale=lambda a: a.scale * 1.01),
-    "theta": attention_with(rope_theta=lambda a: 9000.0),
-    "activation": lambda r: dataclasses.replace(r, activation="gelu_tanh"),
+    "heads": heads_with(n_head=lambda a: 1),
+    "queries and keys": heads_with(queries=lambda a: a.keys, keys=lambda a: a.queries),
+    "values": heads_with(values=lambda a: a.values.roll(1)),
+    "scale": heads_with(scale=lambda a: a.scale * 1.01),
+    "theta": with_switches(rope_theta=9000.0),
+    "activation": with_switches(activation="gelu_tanh"),
     "gate": lambda r: dataclasses.replace(r, gate_and_up=r.gate_and_up.roll(40)),
-    "embedding": lambda r: dataclasses.replace(r, embedding_scale=1.01),
-    "logits": lambda r: dataclasses.replace(r, logit_scale=1.001),
-    "norm order": lambda r: dataclasses.replace(r, norm_first=False),
-    "norm kind": lambda r: dataclasses.replace(r, norm=dataclasses.replace(r.norm, kind="rmsnorm")),
-    "epsilon": lambda r: dataclasses.replace(r, norm=dataclasses.replace(r.norm, epsilon=1e-4)),
-    "final norm": lambda r: dataclasses.replace(r, final_norm=None),
+    "embedding": lambda r: dataclasses.replace(r, scales=r.scales | {"tok": 1.01}),
+    "logits": lambda r: dataclasses.replace(r, scales=r.scales | {"head": 1.001}),
+    "norm order": with_switches(norm_first=False),
+    "norm kind": with_switches(norm="rmsnorm"),
+    "epsilon": with_switches(norm_eps=1e-4),
+    "final norm": with_switches(final_norm="none"),
 }
 
 
 @pytest.mark.parametrize("step", CORRUPTIONS)
 def test_corrupting_any_choice_fails_the_proof(tmp_path, monkeypatch, step):
-    monkeypatch.setattr(convert, "identify", lambda *args, right=convert.identify: CORRUPTIONS[step](right(*args)))
+    monkeypatch.setattr(examine, "identify", lambda *args, right=examine.identify: CORRUPTIONS[step](right(*args)))
     with pytest.raises(ValueError, match="first differ"):
         export(hobby.hobby(positions="halves", activation="gelu", gate="first"), tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", [name for name, _ in tiny(**ARCHITECTURES["minigpt"], n_layer=1).named_parameters()])
 def test_corrupting_any_tensor_fails_the_proof(tmp_path, monkeypatch, name):
-    def corrupted(*args, right=convert.make_model):
+    def corrupted(*args, right=examine.make_model):
         model = copy.deepcopy(right(*args))
         model.get_parameter(name).data = model.get_parameter(name).roll(1, 0)
         return model
 
-    monkeypatch.setattr(convert, "make_model", corrupted)
+    monkeypatch.setattr(examine, "make_model", corrupted)
     with pytest.raises(ValueError, match="first differ"):
         export(hobby.hobby(), tmp_path / "out")
 

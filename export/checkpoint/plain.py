@@ -6,27 +6,29 @@ from typing import Any
 
 from torch import Tensor
 
+from modeling_tinyllm import walk_dicts
+
 from .standins import StandIn
 
 NUMPY_FORMATS = {"b1": "?", "f2": "e", "f4": "f", "f8": "d", "i1": "b", "i2": "h", "i4": "i", "i8": "q"}
 NUMPY_FORMATS |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
 
 
-class Record(dict[Any, Any]):
+class Fields(dict[Any, Any]):
     """An object's attributes, and what its class is called. A namedtuple's have numbers: pickles omit their names."""
 
     kind = ""
 
 
-def plain(value: Any, done: dict[int, Any] | None = None) -> Any:
+def make_plain(value: Any, done: dict[int, Any] | None = None) -> Any:
     done = {} if done is None else done  # objects may hold each other
     if id(value) in done:
         return done[id(value)]
     if isinstance(value, type) and issubclass(value, StandIn):
-        return new_record(value.__name__)  # a class or a function
+        return make_fields(value.__name__)  # a class or a function
     if isinstance(value, list | tuple):
         items = done[id(value)] = []
-        items += [plain(item, done) for item in value]
+        items += [make_plain(item, done) for item in value]
         return items
     result: Any
     if isinstance(value, dict):
@@ -35,29 +37,29 @@ def plain(value: Any, done: dict[int, Any] | None = None) -> Any:
         if hasattr(value, "_metadata"):
             result._metadata = value._metadata
     elif isinstance(value, StandIn):
-        fields = attributes(value)
-        if (scalar := numpy_scalar(value)) is not None:
+        fields = read_attributes(value)
+        if (scalar := read_numpy_scalar(value)) is not None:
             return scalar
         for wrapped in ("_content", "_val"):  # OmegaConf's containers and nodes
             if wrapped in fields:
-                return plain(fields[wrapped], done)
+                return make_plain(fields[wrapped], done)
         if "_modules" in fields:
-            return module_record(value)
-        result = new_record(type(value).__name__)
+            return summarise_module(value)
+        result = make_fields(type(value).__name__)
     else:
         return value
     done[id(value)] = result
-    result.update((key, plain(item, done)) for key, item in fields.items())
+    result.update((key, make_plain(item, done)) for key, item in fields.items())
     return result
 
 
-def new_record(kind: str) -> Record:
-    record = Record()
-    record.kind = kind
-    return record
+def make_fields(kind: str) -> Fields:
+    fields = Fields()
+    fields.kind = kind
+    return fields
 
 
-def attributes(value: StandIn) -> dict[Any, Any]:
+def read_attributes(value: StandIn) -> dict[Any, Any]:
     state = value.state
     if isinstance(state, dict):
         return state.get("__dict__", state)  # pydantic nests them
@@ -66,15 +68,15 @@ def attributes(value: StandIn) -> dict[Any, Any]:
     return dict(enumerate(state if isinstance(state, list | tuple) else value.args))
 
 
-def module_record(module: StandIn) -> Record:
+def summarise_module(module: StandIn) -> Fields:
     """A pickled nn.Module, of which only an activation's setting matters."""
-    record = new_record(type(module).__name__)
-    record["approximate"] = module.state.get("approximate")
-    record["has_parts"] = bool(module.state["_modules"])
-    return record
+    fields = make_fields(type(module).__name__)
+    fields["approximate"] = module.state.get("approximate")
+    fields["has_parts"] = bool(module.state["_modules"])
+    return fields
 
 
-def numpy_scalar(value: StandIn) -> Any:
+def read_numpy_scalar(value: StandIn) -> Any:
     match value.args:
         case (StandIn(args=(str(code), *_)), bytes(raw)) if type(value).__name__.endswith("multiarray.scalar"):
             if code.startswith("U"):
@@ -85,16 +87,11 @@ def numpy_scalar(value: StandIn) -> Any:
     return None
 
 
-def tensor_sets(content: Any) -> dict[str, dict[str, Tensor]]:
+def find_tensor_sets(content: Any) -> dict[str, dict[str, Tensor]]:
     """Each dict's tensors, by the keys that lead to it. Lists and numbered entries hold optimizers' state."""
     found = {}
-    places = [("", content)]
-    seen = set()
-    for where, place in places:
-        if isinstance(place, dict) and id(place) not in seen:
-            seen.add(id(place))
-            named = {key: value for key, value in place.items() if isinstance(key, str)}
-            places += [(f"{where}.{key}".lstrip("."), value) for key, value in named.items()]
-            if tensors := {key: value for key, value in named.items() if isinstance(value, Tensor)}:
-                found[where] = tensors
+    for path, place in walk_dicts(content):
+        tensors = {key: value for key, value in place.items() if isinstance(key, str) and isinstance(value, Tensor)}
+        if tensors and all(isinstance(key, str) for key in path):
+            found[".".join(path)] = tensors
     return found

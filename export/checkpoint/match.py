@@ -1,19 +1,21 @@
-"""Find the model among a checkpoint's tensors, and make our tensors from them."""
+"""Find the model among a checkpoint's tensors, and each tensor's role."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import apply_pruning
+from modeling_tinyllm import State, apply_pruning, as_list
 
-from .layouts import LAYOUTS, Choices, Layout, Rule
-from .read import MERGE_FIRST
+from ..convert import Part, Parts
+from ..options import name_option
+from .files import MERGE_FIRST
+from .layouts import LAYOUTS, Layout
 
-State = dict[str, Tensor]
-TABLES = tuple(layout.outer["tok."].theirs[0] + "weight" for layout in LAYOUTS)
+TABLES = tuple(layout.outer["tok"] + "weight" for layout in LAYOUTS)
 WRAPPERS = re.compile(r"\b(module|_orig_mod|_forward_module|_checkpoint_wrapped_module|transformer)\.")
 MASKS = re.compile(r"(attn\.bias|mask|tril)$")
 BOOKKEEPING = re.compile(r"(masked_bias|n_averaged|_extra_state|rotary_emb\.inv_freq)$")
@@ -21,41 +23,38 @@ EXPORT_IT_LIVE = """Export the model itself instead, which needs no layout. Wher
   from tinyllm_export import export
   export(model, "my-model", tokenizer=chars)  # or whichever tokenizer you used"""
 
+Pieces = dict[tuple[int | None, str], tuple[list[Tensor], list[Tensor]]]  # the weights and biases that make each part
+
 
 @dataclass(frozen=True)
-class Weights:
-    label: str  # where in the checkpoint they stood
+class Match:
+    label: str  # where in the checkpoint the model stood
     layout: Layout
-    parts: dict[str, tuple[Rule, list[Tensor]]]  # by our name
+    parts: Parts
+    projections: list[int]  # the rows of each layer that makes the first block's queries, keys and values
     dropped: list[str]
-
-    def state(self, choices: Choices) -> State:
-        state = {name: rule.transform(parts, choices) for name, (rule, parts) in self.parts.items()}
-        if self.layout.optional_biases:
-            has_layer_norms = self.layout.facts.get("final_norm") == "layernorm"
-            kinds = {without_number(name) for name in state}
-            for name, weight in list(state.items()):
-                bias = name.removesuffix("weight") + "bias"
-                needs_one = re.fullmatch(r"blocks\..*weight", name) and (weight.dim() == 2 or has_layer_norms)
-                if needs_one and without_number(bias) not in kinds:
-                    state[bias] = weight.new_zeros(weight.shape[:1])
-        return state
 
     @property
     def facts(self) -> dict[str, Any]:
         """What the names prove. Where each head is a layer of its own, that includes their count."""
-        rule, parts = self.parts.get("blocks.layers.0.self_attn.in_proj_weight", (Rule(""), []))
-        return self.layout.facts | ({"n_head": len(parts) // 3} if "*" in rule.theirs[0] else {})
+        has_a_layer_a_head = self.projections and "*" in as_list(self.layout.inner["qkv"])[0]
+        return self.layout.facts | ({"n_head": len(self.projections) // 3} if has_a_layer_a_head else {})
+
+    @property
+    def has_final_bias(self) -> bool:
+        return (None, "final_norm") in self.parts and self.parts[None, "final_norm"].bias is not None
+
+    @property
+    def has_uneven_biases(self) -> bool:
+        """Whether some block lacks a bias that another has."""
+        kinds = {(role, part.bias is None) for (_, role), part in self.parts.items()}
+        return len(kinds) > len({role for role, _ in kinds})
 
 
-def without_number(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)
-
-
-def with_tied_table(tensors: State, is_tied: bool | None) -> State:
+def add_tied_table(tensors: State, is_tied: bool | None) -> State:
     """A tied pair may be stored under the head's name alone."""
     for layout in (layout for layout in LAYOUTS if (layout.is_usually_tied if is_tied is None else is_tied)):
-        table, head = (layout.outer[role].theirs[0] + "weight" for role in ("tok.", "head."))
+        table, head = (layout.outer[role] + "weight" for role in ("tok", "head"))
         for prefix in [name.removesuffix(head) for name in tensors if name.endswith(head)]:
             has_blocks = any(name.startswith(f"{prefix}{layout.block}0.") for name in tensors)
             if has_blocks and not any(name.endswith(TABLES) for name in tensors):
@@ -63,13 +62,13 @@ def with_tied_table(tensors: State, is_tied: bool | None) -> State:
     return tensors
 
 
-def find_weights(tensor_sets: dict[str, State], choice: str | None, is_tied: bool | None) -> Weights:
+def find_match(tensor_sets: dict[str, State], choice: str | None, is_tied: bool | None) -> Match:
     """A model is whatever shares a prefix with a table of tokens."""
     anchors = "|".join(map(re.escape, TABLES))
     found: dict[str, tuple[State, State]] = {}  # by label: a model's tensors, and those beside it of no model
     loose: State = {}  # tensors in dicts that hold no model
     for where, wrapped in tensor_sets.items():
-        tensors = with_tied_table(unwrap(wrapped), is_tied)
+        tensors = add_tied_table(unwrap(wrapped), is_tied)
         prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(|.*?\.)(?:{anchors})", name))]
         owners = {name: max((p for p in prefixes if name.startswith(p)), default=None) for name in tensors}
         strays = {name: tensor for name, tensor in tensors.items() if owners[name] is None}
@@ -79,23 +78,30 @@ def find_weights(tensor_sets: dict[str, State], choice: str | None, is_tied: boo
             own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if owners[name] == prefix}
             found[f"{where}.{prefix}".strip(".") or "top"] = (own, strays)
     if not found:
-        raise unknown_layout(max(([*tensors] for tensors in tensor_sets.values()), key=len))
+        raise explain_unknown_layout(max(([*tensors] for tensors in tensor_sets.values()), key=len))
     if choice not in found and (choice or len(found) > 1):
-        raise ValueError(f"the checkpoint holds these sets of weights: {', '.join(found)}. Choose with weights=NAME")
+        advice = f"Choose with {name_option('weights', 'NAME')}"
+        raise ValueError(f"the checkpoint holds these sets of weights: {', '.join(found)}. {advice}")
 
     label = choice or next(iter(found))
     own, strays = found[label]
     buffers = [name for name, tensor in (own | strays).items() if is_buffer(name, tensor)]
-    layout, parts = match_layout({name: tensor for name, tensor in own.items() if name not in buffers})
+    layout, pieces = match_layout({name: tensor for name, tensor in own.items() if name not in buffers})
+    parts = {place: join_pieces(*pieces[place], layout.is_transposed and place[0] is not None) for place in pieces}
 
     # A head, or any layer, that was trained outside the model must not be dropped.
-    table = parts["tok.weight"][1][0].shape
+    table = parts[None, "tok"].weight.shape
     outside = [name for name, t in strays.items() if name not in buffers and (t.dim() > 1 or t.shape == table[:1])]
-    if "head.weight" not in parts:
+    if not has_head(parts):
         outside += [name for name, tensor in loose.items() if tensor.shape == table]
     if outside:
-        raise unknown_layout(outside)
-    return Weights(label, layout, parts, sorted({*buffers, *strays}))
+        raise explain_unknown_layout(outside)
+    projections = [len(weight) for weight in pieces.get((0, "qkv"), ([], []))[0]]
+    return Match(label, layout, parts, projections, sorted({*buffers, *strays}))
+
+
+def has_head(parts: Parts) -> bool:
+    return (None, "head") in parts and parts[None, "head"].weight is not None
 
 
 def unwrap(wrapped: State) -> State:
@@ -115,25 +121,43 @@ def is_buffer(name: str, tensor: Tensor) -> bool:
     return (square == square[0, 0]).equal(torch.ones(square.shape, dtype=torch.bool).tril())
 
 
-def match_layout(tensors: State) -> tuple[Layout, dict[str, tuple[Rule, list[Tensor]]]]:
+def match_layout(tensors: State) -> tuple[Layout, Pieces]:
+    """The first layout that has a role for every tensor."""
     qkv = tensors.get("h.0.attn.c_attn.weight", torch.empty(0))
-    is_transposed = qkv.dim() == 2 and qkv.size(0) < qkv.size(1)
+    is_transposed = qkv.dim() == 2 and qkv.size(0) < qkv.size(1)  # which tells GPT-2 from nanoGPT
     leftovers = []
     for layout in (layout for layout in LAYOUTS if layout.is_transposed == is_transposed):
         unused = dict(tensors)
-        parts = {}
-        for ours, start, rule in places(layout, tensors):
-            for end, their_end in zip(("weight", "bias"), rule.ends, strict=True):
-                names = [name for theirs in rule.theirs for name in expand(start + theirs + their_end, tensors)]
-                if all(name in unused for name in names):
-                    parts[ours + end] = (rule, [unused.pop(name) for name in names])
+        pieces: Pieces = {}
+        for block, role, starts in list_layers(layout, tensors):
+            weight, bias = layout.norm_ends if "norm" in role else ("weight", "bias")
+            weights = take_tensors(unused, starts, weight)
+            biases = take_tensors(unused, starts, bias)
+            if weights or biases:
+                pieces[block, role] = (weights, biases)
         if not unused:
-            return layout, parts
+            return layout, pieces
         leftovers.append(list(unused))
-    raise unknown_layout(min(leftovers, key=len))
+    raise explain_unknown_layout(min(leftovers, key=len))
 
 
-def expand(pattern: str, tensors: State) -> list[str]:
+def list_layers(layout: Layout, tensors: State) -> Iterator[tuple[int | None, str, list[str]]]:
+    """For each layer that the model may have: its block, its role, and how the names of its pieces start."""
+    numbers = {int(found[1]) for name in tensors if (found := re.match(rf"{re.escape(layout.block)}(\d+)\.", name))}
+    for role, start in layout.outer.items():
+        yield None, role, [start]
+    for n in sorted(numbers):
+        for role, starts in layout.inner.items():
+            yield n, role, [f"{layout.block}{n}.{start}" for start in as_list(starts)]
+
+
+def take_tensors(unused: State, starts: list[str], end: str) -> list[Tensor]:
+    """All of them or none."""
+    names = [name for start in starts for name in expand_heads(start + end, unused)]
+    return [unused.pop(name) for name in names] if unused.keys() >= set(names) else []
+
+
+def expand_heads(pattern: str, tensors: State) -> list[str]:
     """The name, or for one with a * the name of each head that there is."""
     names = [pattern.replace("*", "0")]
     while "*" in pattern and (name := pattern.replace("*", str(len(names)))) in tensors:
@@ -141,16 +165,14 @@ def expand(pattern: str, tensors: State) -> list[str]:
     return names
 
 
-def places(layout: Layout, tensors: State) -> list[tuple[str, str, Rule]]:
-    """For each layer: the start of our name, what stands before theirs, and the rule."""
-    numbers = {int(found[1]) for name in tensors if (found := re.match(rf"{re.escape(layout.block)}(\d+)\.", name))}
-    layers = [(ours, "", rule) for ours, rule in layout.outer.items()]
-    for n in sorted(numbers):
-        layers += [(f"blocks.layers.{n}.{ours}", f"{layout.block}{n}.", rule) for ours, rule in layout.inner.items()]
-    return layers
+def join_pieces(weights: list[Tensor], biases: list[Tensor], is_transposed: bool) -> Part:
+    if is_transposed:
+        weights = [weight.t() for weight in weights]
+    weight, bias = (torch.cat(own) if len(own) > 1 else next(iter(own), None) for own in (weights, biases))
+    return Part(weight, bias)
 
 
-def unknown_layout(names: list[str]) -> ValueError:
+def explain_unknown_layout(names: list[str]) -> ValueError:
     if any("lora_" in name for name in names):
         return ValueError(f"the checkpoint holds a LoRA adapter. {MERGE_FIRST}")
     shown = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

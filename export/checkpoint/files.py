@@ -9,15 +9,25 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from modeling_tinyllm import TinyLM, Tokenizer, find_settings, local_folder, locate, read_json, read_weights
+from modeling_tinyllm import (
+    Record,
+    Sources,
+    TinyLM,
+    Tokenizer,
+    fetch_folder,
+    find_settings,
+    locate_file,
+    read_json,
+    read_weights,
+)
 
+from ..options import AnyPath
+from ..tokenizers.kinds import TOKENIZER_FILES
+from .families import TRANSFORMERS_DEFAULTS, add_defaults
 from .llama2c import read_llama2c
-from .options import AnyPath
-from .plain import plain, tensor_sets
-from .settings import Sources, read_settings
+from .plain import find_tensor_sets, make_plain
+from .settings import read_settings
 from .standins import open_inertly
-from .switches import TRANSFORMERS_DEFAULTS, with_defaults
-from .tokenizers.kinds import TOKENIZER_FILES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
@@ -38,13 +48,13 @@ class Checkpoint:
     generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
 
 
-def fetch(source: AnyPath) -> Path:
+def fetch_source(source: AnyPath) -> Path:
     """The path itself, or for a Hub id the files that export reads."""
-    folder = local_folder(source, files=HUB_FILES)
-    return folder if any(folder.glob("model.safetensors*")) else local_folder(source, files=HUB_PICKLES)
+    folder = fetch_folder(source, files=HUB_FILES)
+    return folder if any(folder.glob("model.safetensors*")) else fetch_folder(source, files=HUB_PICKLES)
 
 
-def read(path: Path, trust: bool) -> Checkpoint:
+def read_source(path: Path, trust: bool) -> Checkpoint:
     if path.is_dir():
         return read_folder(path, trust)
     if (path.name in WEIGHT_FILES or path.suffix == ".safetensors") and path.is_file():
@@ -59,17 +69,17 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
     if not named and (folder / "adapter_config.json").exists():
         raise ValueError(f"{folder} holds a LoRA adapter, not a whole model. {MERGE_FIRST}")
     setting_files = [
-        path for name in ("config.json", "generation_config.json") if (path := locate(folder, name)).exists()
+        path for name in ("config.json", "generation_config.json") if (path := locate_file(folder, name)).exists()
     ]
     settings = {path.name: read_json(path) for path in setting_files}
-    files = [named] if named else weight_files(folder)
+    files = [named] if named else list_weight_files(folder)
 
     generation = settings.get("generation_config.json", {})
     model_type = settings.get("config.json", {}).get("model_type")
     if model_type == "tinyllm" and files == [folder / WEIGHT_FILES[0]]:
         model = TinyLM.from_pretrained(folder)
         state = {name: parameter.detach() for name, parameter in model.named_parameters()}
-        sources = {"TinyLM's config.json": vars(model.config)}
+        sources: Sources = {"TinyLM's config.json": Record(vars(model.config))}
         return Checkpoint(
             files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer, generation=generation
         )
@@ -79,7 +89,7 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
         )
 
     if model_type in TRANSFORMERS_DEFAULTS:
-        settings["config.json"] = with_defaults(settings["config.json"])
+        settings["config.json"] = add_defaults(settings["config.json"])
     parts = [read_file(file, trust) for file in files]
     sets: dict[str, dict[str, Tensor]] = {}
     for part in parts:
@@ -92,10 +102,10 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
     return replace(parts[0], files=files + setting_files, tensor_sets=sets, settings=sources, generation=generation)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def list_weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read: one, or the shards that an index names."""
     for name in WEIGHT_FILES:
-        if locate(folder, name).exists():
+        if locate_file(folder, name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             shards = read_json(index).get("weight_map")
@@ -116,12 +126,12 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
         return Checkpoint([path], {"": found.tensors}, {"model_args": found.settings})
 
     pickled, replaced = open_inertly(path, trust)
-    content = plain(pickled)
+    content = make_plain(pickled)
     if isinstance(content, list):  # such as a state_dict and an optimizer's
         content = {f"item{n}": item for n, item in enumerate(content)}
-    sets = tensor_sets(content)
+    sets = find_tensor_sets(content)
     if not any("." in name for tensors in sets.values() for name in tensors):
-        raise no_state_dict(path, plain(pickled))
+        raise explain_no_state_dict(path, make_plain(pickled))
     vocabularies: dict[str, Any] = {}
     for where, place in find_settings(content).items():
         if where.rpartition(".")[2] not in VOCABULARY_KEYS:
@@ -130,7 +140,7 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
     return Checkpoint([path], sets, read_settings(content), vocabularies, None, other_keys, replaced)
 
 
-def no_state_dict(path: Path, content: Any) -> ValueError:
+def explain_no_state_dict(path: Path, content: Any) -> ValueError:
     places = {"": content} | ({f"[{k!r}]": v for k, v in content.items()} if isinstance(content, dict) else {})
     for key, value in places.items():
         if isinstance(value, dict) and value.get("has_parts"):

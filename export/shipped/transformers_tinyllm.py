@@ -1,4 +1,4 @@
-"""TinyLM for transformers 5: the layers and the block of modeling_tinyllm.py, with transformers' cache.
+"""TinyLM for transformers 5: the network of modeling_tinyllm.py, with transformers' cache.
 
 AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
 
@@ -9,6 +9,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable
+from functools import cache as cache_results
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
-from modeling_tinyllm import HARNESS_CHAT, Block, Config, Network, Tokenizer, attention, rotation
+from modeling_tinyllm import HARNESS_CHAT, Backend, Config, Network, Tokenizer, TorchBackend, attend, make_rotation
 
 FIELDS = [field for field in dataclasses.fields(Config) if field.name != "eos_token_id"]
 SWITCHES = {field.name: field.default for field in FIELDS if field.default is not dataclasses.MISSING}
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # renamed during 5.x
-OUTPUTS = ("output_attentions", "output_hidden_states")
+OUTPUTS = ("attentions", "hidden_states")
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 # transformers encodes the rendered string as a whole, so a special token in a message cannot be kept as plain text.
@@ -52,13 +53,13 @@ def read_file(folder: Any, name: str, options: dict[str, Any]) -> bytes | None:
     return Path(path).read_bytes() if path else None
 
 
-def own_tokenizer(folder: Any, options: dict[str, Any]) -> Tokenizer | None:
+def read_own_tokenizer(folder: Any, options: dict[str, Any]) -> Tokenizer | None:
     files = {name: read_file(folder, name, options) for name in ("tokenizer.json", "tokenizer_config.json")}
     source = files.pop("tokenizer.json")
     return Tokenizer(source, {name: data for name, data in files.items() if data}) if source else None
 
 
-def end_ids(tokenizer: Tokenizer | None, *stated: int | list[int] | None) -> list[int]:
+def list_end_ids(tokenizer: Tokenizer | None, *stated: int | list[int] | None) -> list[int]:
     ids = [i for value in stated for i in (value if isinstance(value, list) else [value]) if i is not None]
     return list(dict.fromkeys(ids + (tokenizer.end_ids if tokenizer else [])))
 
@@ -72,7 +73,7 @@ class TinyLMTokenizer(PreTrainedTokenizerFast):
     @classmethod
     def from_pretrained(cls, folder: Any, *args: Any, **options: Any) -> Any:
         self = super().from_pretrained(folder, *args, **options)
-        ours = own_tokenizer(folder, options)
+        ours = read_own_tokenizer(folder, options)
         assert ours
         config = json.loads(read_file(folder, "config.json", options) or "{}")
         if getattr(self.backend_tokenizer.model, "dropout", None):
@@ -81,7 +82,7 @@ class TinyLMTokenizer(PreTrainedTokenizerFast):
             tokens = self.convert_ids_to_tokens(start)
             special = list(zip(tokens, start, strict=True))
             self.backend_tokenizer.post_processor = TemplateProcessing([*tokens, "$A"], special_tokens=special)
-        if ends := end_ids(ours, config.get("eos_token_id")):
+        if ends := list_end_ids(ours, config.get("eos_token_id")):
             self.eos_token = self.eos_token or self.convert_ids_to_tokens(ends[0])
             self.pad_token = self.pad_token or self.eos_token
         if "block_size" in config and "model_max_length" not in options:
@@ -126,22 +127,66 @@ class TinyLMAttention(nn.MultiheadAttention):
 
     in_proj: InProjection
 
-    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> tuple[Tensor, None]:  # type: ignore[override]
-        return self.out_proj(attend(self.in_proj(x))), None
+    def forward(self, x: Tensor, run: Callable[..., Tensor]) -> tuple[Tensor, None]:  # type: ignore[override]
+        return run(self, x), None
 
 
 class TinyLMLayer(GradientCheckpointingLayer):
+    """A layer runs inside this module's call, where checkpointing and a device map take hold of it."""
+
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        for name in ("self_attn", "linear1", "linear2", "norm1", "norm2", "activation", "norm_first"):
+        for name in ("self_attn", "linear1", "linear2", "norm1", "norm2"):
             setattr(self, name, getattr(layer, name))
         self.self_attn.__class__ = TinyLMAttention
         self.self_attn.in_proj = InProjection(self.self_attn)
 
-    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        mlp = (self.linear1, self.activation, self.linear2)
-        block = Block(self.norm1, lambda x: x, lambda x: x, self.norm2, *mlp, self.norm_first)
-        return block.run(x, lambda x: self.self_attn(x, attend)[0])
+    def forward(self, x: Tensor, run: Callable[..., Tensor]) -> Tensor:
+        return run(self, x)
+
+
+class ModuleBackend(TorchBackend):
+    """Each operation calls its module, so that hooks and adapters take part. Tensors are (B, T, width)."""
+
+    def __init__(self, model: Any, positions: Tensor, cache: Any, mask: Tensor, kept: Any, wants: list[str]) -> None:
+        super().__init__(model, positions, kernels=lambda module: getattr(module, "in_proj", module))
+        self.their_cache = cache
+        self.mask = mask
+        self.kept = kept  # the positions whose logits are wanted
+        self.outputs: dict[str, list[Tensor]] = {name: [] for name in wants}
+        if self.config.positions == "rope":  # a device map may put the layers on several devices
+            theta = self.config.rope_theta
+            rotation_on = cache_results(lambda device, size: make_rotation(positions.to(device), size, theta))
+            self.rotate = lambda x: rotation_on(x.device, x.size(3))(x)
+
+    embed = Backend.embed
+
+    def lookup(self, table: nn.Module, ids: Tensor) -> Tensor:
+        return ids if ids.is_floating_point() else table(ids)  # inputs_embeds have been looked up
+
+    def run_layer(self, n: int, layer: nn.Module, x: Tensor) -> Tensor:
+        self.outputs.get("hidden_states", []).append(x)
+        return layer(x, partial(super().run_layer, n))
+
+    def run_attention(self, n: int, attention: nn.Module, x: Tensor) -> Tensor:
+        return attention(x, partial(super().run_attention, n))[0]
+
+    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
+        if module is self.model.head:
+            self.outputs.get("hidden_states", []).append(x)
+            x = x[:, self.kept]
+        return super().linear(module, x)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.their_cache is not None:
+            k, v = self.their_cache.update(k, v, layer)
+        mask = self.mask.to(q)
+        if "attentions" in self.outputs:
+            self.outputs["attentions"].append((q @ k.mT / math.sqrt(q.size(3)) + mask).softmax(3))
+        return attend(q, k, v, mask)
+
+    def add(self, x: Tensor, branch: Tensor) -> Tensor:
+        return x + branch.to(x.device)
 
 
 class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
@@ -167,13 +212,13 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **options)
         self = loaded[0] if isinstance(loaded, tuple) else loaded
-        tokenizer = own_tokenizer(pretrained_model_name_or_path, options)
+        tokenizer = read_own_tokenizer(pretrained_model_name_or_path, options)
         generation = self.generation_config
-        if ends := end_ids(tokenizer, getattr(self.config, "eos_token_id", None), generation.eos_token_id):
+        if ends := list_end_ids(tokenizer, getattr(self.config, "eos_token_id", None), generation.eos_token_id):
             generation.eos_token_id = ends
             if generation.pad_token_id is None:
                 generation.pad_token_id = ends[0]
-        if tokenizer and (lacking := tokenizer.lacking(self.config.vocab_size)):
+        if tokenizer and (lacking := tokenizer.list_unused_rows(self.config.vocab_size)):
             generation.suppress_tokens = sorted({*lacking, *(generation.suppress_tokens or ())})
         generation._from_model_config = False  # or generate would make it anew from the config
         return loaded
@@ -196,8 +241,7 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> Any:
-        x = self.tok(input_ids) if inputs_embeds is None else inputs_embeds
-        B, T, _ = x.shape
+        x: Any = input_ids if inputs_embeds is None else inputs_embeds
         cache = kwargs.pop("past_key_values", cache)
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
@@ -206,46 +250,23 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
         elif cache is None and use_cache:
             cache = DynamicCache(config=self.config)
         past = 0 if cache is None else int(cache.get_seq_length())
-        positions, mask = self.positions_and_mask(x, past, attention_mask, position_ids)
-        wants = {name: kwargs.get(name) or getattr(self.config, name) for name in OUTPUTS}
-        attentions = []
-
-        def attend(layer: int, qkv: Tensor) -> Tensor:
-            qkv = qkv.view(B, T, 3, self.config.n_head, -1)
-            if self.pos is None:
-                qkv = rotation(positions.to(qkv.device), qkv.size(4), self.config.rope_theta)(qkv)
-            queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
-            if cache is not None:
-                keys, values = cache.update(keys, values, layer)
-            own_mask = mask.to(queries)
-            if wants["output_attentions"]:
-                attentions.append((queries @ keys.mT / math.sqrt(queries.size(3)) + own_mask).softmax(3))
-            return attention(queries, keys, values, own_mask).flatten(2)
-
-        if self.pos is not None:
-            x = x + self.pos(positions).to(x.device)
-        states = []
-        for n, layer in enumerate(self.blocks.layers):
-            if wants["output_hidden_states"]:
-                states.append(x)
-            x = layer(x, partial(attend, n))
-        if self.blocks.norm is not None:
-            x = self.blocks.norm(x)
+        positions, mask = self.make_positions_and_mask(x, past, attention_mask, position_ids)
         kept = logits_to_keep if isinstance(logits_to_keep, Tensor) else slice(-logits_to_keep, None)
-        logits = self.head(x[:, kept])
+        wants = [name for name in OUTPUTS if kwargs.get(f"output_{name}") or getattr(self.config, f"output_{name}")]
+        backend = ModuleBackend(self, positions, cache, mask, kept, wants)
+        logits = backend.run(x)
         output = CausalLMOutputWithPast(
             loss=None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs),
             logits=logits,
-            hidden_states=(*states, x) if states else None,
-            attentions=tuple(attentions) or None,
+            **{name: tuple(tensors) for name, tensors in backend.outputs.items()},
             **{CACHE: cache},
         )
         return output.to_tuple() if kwargs.get("return_dict") is False else output
 
-    def positions_and_mask(
+    def make_positions_and_mask(
         self, x: Tensor, past: int, attention_mask: Tensor | None, positions: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        B, T, _ = x.shape
+        B, T = x.shape[:2]
         real = x.new_ones(B, past + T, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
         if real.shape != (B, past + T):
             raise ValueError(f"attention_mask must be {(B, past + T)}, not {tuple(real.shape)}: use the default cache")

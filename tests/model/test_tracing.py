@@ -1,18 +1,24 @@
-"""`decode` is a function of tensors, which torch can trace whole."""
+"""A pass of `TorchBackend` is a function of tensors, which torch can trace whole."""
 
 import pytest
 import torch
 
-from modeling_tinyllm import bind, decode
+from modeling_tinyllm import Cache, TorchBackend, choose_kernels
 
 
 class Decoder(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.weights = bind(model.requires_grad_(False))
+        self.model = model.requires_grad_(False)
+        choose = choose_kernels(model)
+        runnable = (torch.nn.Linear, torch.nn.MultiheadAttention, torch.nn.LayerNorm, torch.nn.RMSNorm)
+        self.kernels = {module: choose(module) for module in model.modules() if isinstance(module, runnable)}
 
-    def forward(self, ids, positions, cache):
-        return decode(self.weights, ids, positions, cache)
+    def forward(self, ids, positions, store):
+        cache = object.__new__(Cache)
+        cache.store = store
+        cache.expect(positions, 7 if ids.size(1) == 1 else ids.size(1))
+        return TorchBackend(self.model, positions, lambda module: self.kernels[module], cache).run(ids)
 
 
 def compiled(decoder, inputs):

@@ -10,6 +10,8 @@ import torch
 
 from modeling_tinyllm import read_checkpoint
 
+from ..options import name_option
+
 
 class StandIn:
     """Takes whatever the real class or function would have been given, and only remembers it."""
@@ -26,7 +28,7 @@ class StandIn:
         self.state = state
 
 
-def stand_in_for(name: str, container: type | None = None) -> type:
+def make_stand_in(name: str, container: type | None = None) -> type:
     members: dict[str, Any] = {"__module__": "standin"}
     if container:
         members["__new__"] = lambda *args: container()
@@ -44,10 +46,10 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
     def get_attribute(owner: Any, attribute: str) -> Any:
         """A pickle reaches a nested class, a method or a function of torch's through getattr."""
         name = f"{getattr(owner, '__name__', 'object')}.{attribute}"
-        return stand_ins.setdefault(name, stand_in_for(name))
+        return stand_ins.setdefault(name, make_stand_in(name))
 
     def add(name: str) -> None:
-        stand_ins[name] = get_attribute if name == "builtins.getattr" else stand_in_for(name)
+        stand_ins[name] = get_attribute if name == "builtins.getattr" else make_stand_in(name)
 
     with contextlib.suppress(Exception):  # it lists only zip files, and only on a recent torch
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
@@ -56,7 +58,7 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
         allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
         try:
             with torch.serialization.safe_globals(allowed) if allowed else contextlib.nullcontext():
-                return read_checkpoint(path, trust), sorted(stand_ins)
+                return read_checkpoint(path, trust, name_option("trust_checkpoint", True)), sorted(stand_ins)
         except ValueError as error:
             cause = str(error.__cause__)
             unknown = re.search(r"GLOBAL ([\w.]+) was not", cause)
@@ -68,7 +70,6 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
                 add(unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}")
             if unfilled and unfilled[2] not in containers:  # torch fills only real dicts and lists
                 containers.add(unfilled[2])
-                stand_ins[unfilled[2]] = stand_in_for(unfilled[2], OrderedDict if unfilled[1] == "SETITEM" else list)
+                stand_ins[unfilled[2]] = make_stand_in(unfilled[2], OrderedDict if unfilled[1] == "SETITEM" else list)
             elif len(stand_ins) == len(allowed):
-                message = str(error).replace("trust=True (--trust-checkpoint)", "trust_checkpoint=True")
-                raise ValueError(message) from error
+                raise

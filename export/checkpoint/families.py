@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from modeling_tinyllm import settle
-
-from .settings import Sources
+from modeling_tinyllm import Sources, find_claims, look_up
 
 # What transformers takes for a key that a config.json leaves out, where shapes and the layouts do not say it.
 TRANSFORMERS_DEFAULTS = {
@@ -13,58 +11,58 @@ TRANSFORMERS_DEFAULTS = {
 }
 
 
-def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+def add_defaults(config: dict[str, Any]) -> dict[str, Any]:
     defaults = TRANSFORMERS_DEFAULTS[config["model_type"]]
-    return {key: value for key, value in defaults.items() if settle(key, {"": config})[0] is None} | config
+    return {key: value for key, value in defaults.items() if not find_claims(key, {"": config})} | config
 
 
-def stated(sources: Sources, name: str, default: Any = None) -> Any:
-    value, _ = settle(name, sources)
-    if value is None and default is None:
+def require_setting(sources: Sources, name: str, default: Any = None) -> Any:
+    value = look_up(name, sources, default)
+    if value is None:
         raise ValueError(f"the checkpoint does not record {name}: export the folder or file that has its settings too")
-    return default if value is None else value
+    return value
 
 
-def refuse_others(sources: Sources, fixed: dict[str, Any]) -> None:
+def check_fixed(sources: Sources, fixed: dict[str, Any]) -> None:
     """Settings that change the logits, with the one value that TinyLM reproduces."""
     for name, only in fixed.items():
-        value, source = settle(name, sources)
-        if value not in (None, only):
-            raise ValueError(f"{source} has {name} {value!r}, which TinyLM cannot reproduce")
+        for value, source in find_claims(name, sources):
+            if value != only:
+                raise ValueError(f"{source} has {name} {value!r}, which TinyLM cannot reproduce")
 
 
-def gpt2_switches(sources: Sources) -> dict[str, Any]:
+def read_gpt2_switches(sources: Sources) -> dict[str, Any]:
     fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-    refuse_others(sources, fixed)
-    epsilon = stated(sources, "layer_norm_eps", 1e-5)
+    check_fixed(sources, fixed)
+    epsilon = require_setting(sources, "layer_norm_eps", 1e-5)
     return {} if epsilon == 1e-5 else {"norm_eps": epsilon}
 
 
-def llama_switches(sources: Sources) -> dict[str, Any]:
+def read_llama_switches(sources: Sources) -> dict[str, Any]:
     """The defaults are transformers'."""
-    window = stated(sources, "max_position_embeddings")
+    window = require_setting(sources, "max_position_embeddings")
     for where, settings in sources.items():
         if where.endswith(("rope_scaling", "rope_parameters")):
             kind = settings.get("rope_type", settings.get("type", "default"))
             if kind != "default":
                 raise ValueError(f"{where} asks for {kind!r} rope scaling, which TinyLM cannot reproduce")
-    refuse_others(sources, {"model_type": "llama", "partial_rotary_factor": 1})
-    return llama_style(sources, window, usual_epsilon=1e-6)
+    check_fixed(sources, {"model_type": "llama", "partial_rotary_factor": 1})
+    return read_llama_style(sources, window, usual_epsilon=1e-6)
 
 
-def llama2c_switches(sources: Sources) -> dict[str, Any]:
+def read_llama2c_switches(sources: Sources) -> dict[str, Any]:
     sources = {where: settings for where, settings in sources.items() if "init_from" not in settings}
-    refuse_others(sources, {"use_scaled_rope": False})
-    return llama_style(sources, stated(sources, "max_seq_len"), usual_epsilon=1e-5)
+    check_fixed(sources, {"use_scaled_rope": False})
+    return read_llama_style(sources, require_setting(sources, "max_seq_len"), usual_epsilon=1e-5)
 
 
-def llama_style(sources: Sources, window: int, usual_epsilon: float) -> dict[str, Any]:
+def read_llama_style(sources: Sources, window: int, usual_epsilon: float) -> dict[str, Any]:
     return {
         "norm": "rmsnorm",
         "final_norm": "rmsnorm",
         "gated_mlp": True,
         "positions": "rope",
         "block_size": window,
-        "norm_eps": stated(sources, "layer_norm_eps", usual_epsilon),
-        "rope_theta": stated(sources, "rope_theta", 1e4),
+        "norm_eps": require_setting(sources, "layer_norm_eps", usual_epsilon),
+        "rope_theta": require_setting(sources, "rope_theta", 1e4),
     }

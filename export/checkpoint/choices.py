@@ -1,23 +1,24 @@
-"""Settle what tensors do not show. Each such choice is stated, measured or assumed from the layout, and says which."""
+"""Decide what tensors do not show. Each such choice is stated, measured or assumed from the layout, and says which."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from modeling_tinyllm import ACTIVATIONS, TinyLM, near_misses, settle
+from modeling_tinyllm import ACTIVATIONS, Sources, TinyLM, find_claims, find_near_misses, look_up
 
-from .layouts import Choices
+from ..options import SCALES, name_option
+from .layouts import HARNESS
+from .match import EXPORT_IT_LIVE, Match
 from .measure import Measurement, measure
-from .options import SCALES
-from .rename import EXPORT_IT_LIVE, Weights
-from .settings import UNREADABLE, Sources
+from .settings import UNREADABLE
 
-HOW_TO_STATE = {
-    "n_head": "n_head=N",
-    "activation": f"activation={'|'.join(ACTIVATIONS)}",
-    "attention_scale": "attention_scale=head|width (whose root divides the scores: the head size's, or n_embd's)",
+CHOICES = {  # and the values that each takes
+    "n_head": "N",
+    "activation": "|".join(ACTIVATIONS),
+    "attention_scale": "head|width (whose root divides the scores: the head size's, or n_embd's)",
 }
+Choices = Mapping[str, Any]
 
 
 class Choice(NamedTuple):
@@ -26,29 +27,34 @@ class Choice(NamedTuple):
     is_assumed: bool = False
 
 
-def recorded_choices(weights: Weights, sources: Sources) -> dict[str, Choice]:
+def name_choice(name: str) -> str:
+    return name_option(name, CHOICES[name])
+
+
+def find_recorded_choices(match: Match, sources: Sources) -> dict[str, Choice]:
     choices = {}
-    for name in HOW_TO_STATE:
-        value, source = settle(name, {"you": sources["you"]} if name == "attention_scale" else sources)
-        if name != "attention_scale" or name in weights.layout.usual:
-            choices[name] = Choice(value, source and f"from {source}")
+    for name in CHOICES:
+        trusted = {"you": sources["you"]} if name == "attention_scale" else sources
+        value = look_up(name, trusted)
+        if name != "attention_scale" or name in match.layout.usual:
+            choices[name] = Choice(value, "" if value is None else f"from {find_claims(name, trusted)[0][1]}")
         elif value not in (None, "head"):
-            raise ValueError(f"the {weights.layout.name} layout has one attention scale. {EXPORT_IT_LIVE}")
+            raise ValueError(f"the {match.layout.name} layout has one attention scale. {EXPORT_IT_LIVE}")
     if choices["n_head"].value == 1 and "attention_scale" in choices:
         choices["attention_scale"] = Choice("head", "which with one head is the width")
-    usual = dict(weights.layout.usual)
-    if weights.layout.name == "harness" and "blocks.norm.bias" not in weights.parts:
+    usual = dict(match.layout.usual)
+    if match.layout is HARNESS and not match.has_final_bias:
         usual["activation"] = "gelu"
     if choices["activation"].value is None and any(UNREADABLE in settings for settings in sources.values()):
         # a measurement would only find the nearest of ours
-        raise ValueError(f"the checkpoint's activation has no readable name: pass {HOW_TO_STATE['activation']}")
-    doubts = {name: value for name, value in near_misses(sources).items() if value != usual.get("activation")}
+        raise ValueError(f"the checkpoint's activation has no readable name: pass {name_choice('activation')}")
+    doubts = {name: value for name, value in find_near_misses(sources).items() if value != usual.get("activation")}
     if choices["activation"].value is None and doubts:
         choices["activation"] = Choice(None, ", ".join(f"{name} {value!r}" for name, value in doubts.items()))
         usual.pop("activation", None)
     for name, value in usual.items():
         if value and choices[name].value is None:
-            choices[name] = Choice(value, f"assumed from the {weights.layout.name} layout", is_assumed=True)
+            choices[name] = Choice(value, f"assumed from the {match.layout.name} layout", is_assumed=True)
     return choices
 
 
@@ -59,11 +65,11 @@ def check_known(choices: dict[str, Choice]) -> None:
             doubt = f" ({choice.grounds} may be another part's)" if choice.grounds else ""
             raise ValueError(
                 f"the checkpoint does not record its {setting}{doubt}, nor do shapes show it: "
-                f"pass {HOW_TO_STATE[name]}, or sample_text=FILE to measure it"
+                f"pass {name_choice(name)}, or {name_option('sample_text', 'FILE')} to measure it"
             )
 
 
-def measured_choices(
+def measure_choices(
     choices: dict[str, Choice], width: int, build: Callable[[Choices], TinyLM], ids: Tensor
 ) -> tuple[dict[str, Choice], list[Measurement]]:
     """Measure one setting at a time with the others at their best so far, until none of them moves."""
@@ -99,19 +105,19 @@ def is_possible(build: Callable[[Choices], TinyLM], choices: Choices) -> bool:
 
 def judge(choice: Choice, measurement: Measurement) -> Choice:
     name = measurement.name
-    winner = measurement.winner()
+    winner = measurement.find_winner()
     if choice.value is not None and not measurement.loses(choice.value):
         verdict = "shows no clear winner" if winner is None else "agrees"
         return choice._replace(grounds=f"{choice.grounds}; the sample text {verdict}")
     if choice.value is not None and not choice.is_assumed:
         raise ValueError(
             f"{name} {choice.value} ({choice.grounds}) clearly loses to {measurement.best} on the sample text: correct "
-            f"it, or leave sample_text= out to keep it\n{measurement.table()}"
+            f"it, or leave {name_option('sample_text')} out to keep it\n{measurement.tabulate()}"
         )
     if winner is None:
         raise ValueError(
-            f"the sample text shows no clear winner: pass {HOW_TO_STATE[name]}, or more text like the training text\n"
-            + measurement.table()
+            f"the sample text shows no clear winner: pass {name_choice(name)}, or more text like the training text\n"
+            + measurement.tabulate()
         )
     caveat = ", which cannot tell it from gelu_tanh" if winner == "gelu" else ""
     return Choice(winner, f"from a measurement on the sample text{caveat}")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modeling_tinyllm import Tokenizer
 
-from ..prove import Evidence, is_within_rounding, rounding_tolerance
+from ..proof import Evidence, compute_tolerance, is_within_rounding
 from ..tokenizers.check import NEVER_IN_A_VOCABULARY, attempt
 from .compare import Comparison, Pair
 from .every_id import Sweep
@@ -26,17 +26,19 @@ def check_shapes(subject: Subject, pair: Pair, longest: int) -> list[Comparison]
     lengths = [longest] * 3 if subject.takes_one_length else [n for n in (2, 3, 9, 20, 47) if n < longest] + [longest]
     comparisons = [pair.require_agreement(subject.ids(length)) for length in lengths]
     for author in subject.plainer:
-        comparisons.append(replace(pair, author=author).require_agreement(subject.ids(row_length(subject, longest))))
-    if (batch := batch_size(subject, pair)) > 1:
-        comparisons.append(pair.require_agreement(subject.ids(batch, row_length(subject, min(longest, 20)))))
+        comparisons.append(
+            replace(pair, author=author).require_agreement(subject.ids(choose_row_length(subject, longest)))
+        )
+    if (batch := choose_batch_size(subject, pair)) > 1:
+        comparisons.append(pair.require_agreement(subject.ids(batch, choose_row_length(subject, min(longest, 20)))))
     return comparisons
 
 
-def row_length(subject: Subject, longest: int) -> int:
+def choose_row_length(subject: Subject, longest: int) -> int:
     return subject.length if subject.takes_one_length else min(longest, ROW)
 
 
-def batch_size(subject: Subject, pair: Pair) -> int:
+def choose_batch_size(subject: Subject, pair: Pair) -> int:
     ids = subject.ids(BATCH, subject.length)
     try:
         pair.author.trace(ids)
@@ -48,8 +50,8 @@ def batch_size(subject: Subject, pair: Pair) -> int:
 
 def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     window = pair.model.block_size
-    batch = batch_size(subject, pair)
-    sweep = Sweep(pair, subject.ids(row_length(subject, window)), batch, padding=[])
+    batch = choose_batch_size(subject, pair)
+    sweep = Sweep(pair, subject.ids(choose_row_length(subject, window)), batch, padding=[])
     worst = max(sweep.run(subject.trace(), subject.generator), key=lambda comparison: comparison.max_error)
     all_but_padding = torch.tensor([i for i in range(pair.model.vocab_size) if i not in sweep.padding])
     comparisons = check_shapes(replace(subject, ordinary=all_but_padding), pair, window)
@@ -57,7 +59,7 @@ def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     scope = f"on every id, on inputs of {lengths} tokens, " + ("and on a batch" if batch > 1 else "one at a time")
     notes = []
     if pair.rounded_turns is not None:
-        on_text, nats = on_its_own_text(subject, pair, sweep.padding)
+        on_text, nats = compare_on_own_text(subject, pair, sweep.padding)
         comparisons.append(on_text)
         error = max(float(comparison.errors.max()) for comparison in comparisons)
         notes.append(f"your rotary positions are rounded, and the folder's exact; with yours it is within {error:.2g},")
@@ -65,7 +67,7 @@ def gather_evidence(subject: Subject, pair: Pair) -> Evidence:
     return Evidence([comparison.sample for comparison in (*comparisons, worst)], scope, notes, sorted(sweep.padding))
 
 
-def own_text(subject: Subject, pair: Pair, length: int, padding: list[int]) -> Tensor:
+def write_own_text(subject: Subject, pair: Pair, length: int, padding: list[int]) -> Tensor:
     """Random ids, and then a text that the model writes: half precision matters far more on text."""
     first = subject.ids(1, 1)
     text = pair.model.generate(first, min(length, OWN_TEXT) - 1, 1.0, generator=subject.generator)[0]
@@ -73,18 +75,18 @@ def own_text(subject: Subject, pair: Pair, length: int, padding: list[int]) -> T
     return torch.cat([subject.ids(length - len(text)), text])
 
 
-def divergence(theirs: Tensor, ours: Tensor) -> float:
+def measure_divergence(theirs: Tensor, ours: Tensor) -> float:
     """How far apart the predictions of the last positions' logits are, in nats a token."""
     theirs, ours = (logits[-OWN_TEXT:].log_softmax(1) for logits in (theirs, ours))
     return float((theirs.exp() * (theirs - ours)).sum(1).mean())
 
 
-def on_its_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:
+def compare_on_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:
     """Rounded rotary positions must cost the predictions little."""
-    text = own_text(subject, pair, pair.model.block_size, padding)
+    text = write_own_text(subject, pair, pair.model.block_size, padding)
     comparison = pair.require_agreement(text)
     last = slice(-OWN_TEXT, None)
-    nats = divergence(pair.run(text, keep=last), replace(pair, rounded_turns=None).run(text, keep=last))
+    nats = measure_divergence(pair.run(text, keep=last), replace(pair, rounded_turns=None).run(text, keep=last))
     if not nats <= MOST_NATS:
         raise Refusal(
             f"half precision has rounded its rotary positions so far that exact ones predict otherwise, by {nats:.2g} "
@@ -98,7 +100,9 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
     dtype = max(subject.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
     name = str(dtype).removeprefix("torch.")
     window = pair.model.block_size
-    ids = own_text(subject, pair, window if subject.takes_one_length else min(window, 2 * OWN_TEXT), evidence.padding)
+    ids = write_own_text(
+        subject, pair, window if subject.takes_one_length else min(window, 2 * OWN_TEXT), evidence.padding
+    )
     as_it_is = replace(pair.author, in_float32=False)
     device = next(as_it_is.model.parameters()).device
     try:
@@ -113,15 +117,17 @@ def check_own_precision(subject: Subject, pair: Pair, evidence: Evidence) -> Evi
     alike = pair.run(ids)[positions]
     ours = pair.model(ids[None])[0, positions]
     error = float((theirs - ours).abs().max())
-    nats = divergence(theirs, alike)
-    most_nats = MOST_NATS + 2 * divergence(alike.to(dtype).float(), alike)  # GPT-2's logits, near -100, keep few digits
+    nats = measure_divergence(theirs, alike)
+    most_nats = MOST_NATS + 2 * measure_divergence(
+        alike.to(dtype).float(), alike
+    )  # GPT-2's logits, near -100, keep few digits
     if not (is_within_rounding(alike[:ROW], theirs[:ROW], dtype, OWN_ROUNDINGS) and nats <= most_nats):
         raise Refusal(
             f"in {name}, forward's logits are {error:.2g} from its own in float32, and its predictions {nats:.2g} nats "
             "a token, which is more than rounding: it overflows, or counts positions in too few bits. If it was "
             "trained in float32, export it before it is cast"
         )
-    tolerance = rounding_tolerance(alike, dtype, OWN_ROUNDINGS) + float((alike - ours)[:ROW].abs().max())
+    tolerance = compute_tolerance(alike, dtype, OWN_ROUNDINGS) + float((alike - ours)[:ROW].abs().max())
     early = float((theirs - ours)[:ROW].abs().max())
     notes = [f"your forward ran in float32 for that; in {name} it is within {early:.2g} (tolerance {tolerance:.2g})"]
     if len(theirs) > ROW:

@@ -11,45 +11,43 @@ from torch import Tensor, nn
 
 from modeling_tinyllm import TinyLM
 
-from ..ends import decide_ends, declared_by_module
-from ..generation import carry, held_by_module
+from ..convert import Recipe, make_model
+from ..found import Found
 from ..options import Options
-from ..prove import Conversion, Evidence
+from ..proof import Evidence
 from ..report import Facts
-from ..tokenizers.find import attach_tokenizer, live_tokenizer
+from ..tokenizers.find import find_modules_tokenizer
 from .attention import Mix, check_causal
-from .borrow import borrowed, release_copies, unwrap
+from .borrow import borrow_model, release_copies, unwrap
 from .compare import Pair
+from .declared import find_declared_ends, find_generation_settings
+from .evidence import check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
 from .identify import embed, identify
-from .precision import HALVES, narrowing_afterwards
-from .proof import check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
-from .recipe import Recipe, make_model
+from .precision import HALVES, narrow_afterwards
 from .refusal import ForwardFails, NoLogits, Refusal, ShortReach, WrongCall
-from .rotary import first_departure, measure_turns
-from .stages import branch_scale, find_stages
-from .subject import Subject, scramble, study, working_calls
-from .window import Length, find_window, generating_methods, generation_crops, longest_taken
+from .roles import assign_roles
+from .rotary import find_departure, measure_turns
+from .stages import find_stages, get_branch_scale
+from .subject import Subject, list_working_calls, scramble, study
+from .window import Length, find_generating_methods, find_generation_crops, find_longest_taken, find_window
 
 
-def convert_live(model: nn.Module, options: Options, default_device: torch.device) -> Conversion:
+def examine_module(model: nn.Module, options: Options, default_device: torch.device) -> Found:
     network = unwrap(model)
     if not any(True for _ in network.parameters()):
         raise ValueError("the model has no parameters")
     try:
-        conversion = convert_weights(model, options, default_device)
+        converted, facts, evidence = convert_weights(model, options, default_device)
     except Refusal as refusal:
         advice = advise(refusal, model, options, default_device)
         raise ValueError(f"TinyLM cannot express this model: {refusal}{advice}") from None
-    converted = conversion.model
     for name in ("n_head", "activation"):
         if getattr(options, name) not in (None, getattr(converted.config, name)):
             raise ValueError(f"{name} is {getattr(converted.config, name)!r} in this model: leave {name}= out")
-    tokenizer, conversion.facts["tokenizer"] = live_tokenizer(options, converted.vocab_size, network)
-    attach_tokenizer(converted, tokenizer, options)
-    decide_ends(converted, options, declared_by_module(network))
-    if tokenizer and conversion.evidence:
-        check_padding_is_no_text(conversion.evidence.padding, tokenizer)
-    return replace(conversion, generation=carry(held_by_module(network), converted, options))
+    tokenizer, facts["tokenizer"] = find_modules_tokenizer(options, converted.vocab_size, network)
+    if tokenizer:
+        check_padding_is_no_text(evidence.padding, tokenizer)
+    return Found(converted, tokenizer, find_declared_ends(network), find_generation_settings(network), facts, evidence)
 
 
 def advise(refusal: Refusal, model: nn.Module, options: Options, default_device: torch.device) -> str:
@@ -72,23 +70,23 @@ def advise(refusal: Refusal, model: nn.Module, options: Options, default_device:
     return ""
 
 
-def convert_weights(model: nn.Module, options: Options, default_device: torch.device) -> Conversion:
-    with narrowing_afterwards():
+def convert_weights(model: nn.Module, options: Options, default_device: torch.device) -> tuple[TinyLM, Facts, Evidence]:
+    with narrow_afterwards():
         crops = []
-        if not options.block_size and generating_methods(unwrap(model)):
-            with borrowed(model):
-                crops = generation_crops(unwrap(model), default_device)
-        with borrowed(model):
+        if not options.block_size and find_generating_methods(unwrap(model)):
+            with borrow_model(model):
+                crops = find_generation_crops(unwrap(model), default_device)
+        with borrow_model(model):
             subject, recipe, window, turns = find_recipe(model, options, default_device, crops)
-        with borrowed(model):
-            pair = convert(subject, recipe, turns)
+        with borrow_model(model):
+            pair = make_pair(subject, recipe, turns)
             facts = describe_conversion(subject, recipe, window)
             evidence = gather_evidence(subject, pair)
     release_copies(pair.model, model)
     if subject.dtypes:
-        with borrowed(model, in_float32=False):
+        with borrow_model(model, in_float32=False):
             evidence = check_own_precision(subject, pair, evidence)
-    return Conversion(pair.model, facts | describe_padding(evidence), evidence)
+    return pair.model, facts | describe_padding(evidence), evidence
 
 
 def find_recipe(
@@ -97,12 +95,12 @@ def find_recipe(
     """The first call under which the model is causal decides. A mask of ours never replaces one of the model's."""
     refusals: list[ValueError] = []
     halves = [half for half in HALVES if all(p.to(half).float().equal(p) for p in model.parameters())]
-    for author, length, plainer in working_calls(model, options, default_device):
+    for author, length, plainer in list_working_calls(model, options, default_device):
         try:
             subject = study(author, length, plainer, halves)
             scramble(subject)
             recipe = identify(subject.author, subject.ids(length), subject.roundings, subject.generator)
-            if author.has_position_0 and not recipe.attention.rope_theta and not has_positions(subject):
+            if author.has_position_0 and recipe.switches["positions"] != "rope" and not has_positions(subject):
                 raise NoLogits(f"under {author.how} every token has the same position")
             break
         except (Refusal, ForwardFails) as refusal:
@@ -110,15 +108,15 @@ def find_recipe(
                 raise
             refusals.append(refusal)
     else:
-        raise min(refusals, key=how_little_it_says)
+        raise min(refusals, key=rank_refusal)
     window = choose_window(model, subject, recipe, options, crops)
-    recipe = replace(recipe, block_size=window.value)
+    recipe = replace(recipe, switches=recipe.switches | {"block_size": window.value})
     turns = check_full_window(subject, recipe)
-    check_shapes(subject, convert(subject, recipe, turns), min(window.value, max(128, length)))
+    check_shapes(subject, make_pair(subject, recipe, turns), min(window.value, max(128, length)))
     return subject, recipe, window, turns
 
 
-def how_little_it_says(refusal: ValueError) -> int:
+def rank_refusal(refusal: ValueError) -> int:
     if isinstance(refusal, NoLogits):
         return 2
     return 3 if isinstance(refusal, ForwardFails) else int(isinstance(refusal, WrongCall))
@@ -128,15 +126,15 @@ def has_positions(subject: Subject) -> bool:
     return bool(embed(subject.author, subject.ids(subject.length), 0).diff(dim=0).any())
 
 
-def mixes(subject: Subject, length: int) -> list[Mix]:
+def make_mixes(subject: Subject, length: int) -> list[Mix]:
     return [Mix(subject.author, subject.ids(length), block) for block in find_stages(subject.trace()).blocks]
 
 
 def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: Options, crops: list[Length]) -> Length:
     def is_local(length: int) -> bool:
         try:
-            for mix in mixes(subject, length + 2):
-                check_causal(mix, recipe.attention.values)
+            for mix in make_mixes(subject, length + 2):
+                check_causal(mix, recipe.heads.values)
         except Exception as error:  # forward may not take so many
             return isinstance(error, ShortReach)
         return False
@@ -147,7 +145,7 @@ def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: O
         return Length(subject.length, "the only length that forward takes")
     if not options.block_size:
         return find_window(model, subject.author, subject.trace(), crops, is_local)
-    if (taken := longest_taken(subject.author, options.block_size)) < options.block_size:
+    if (taken := find_longest_taken(subject.author, options.block_size)) < options.block_size:
         raise ValueError(
             f"forward fails on {options.block_size} tokens, or crops them: block_size can be up to {taken}"
         )
@@ -156,33 +154,34 @@ def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: O
 
 def check_full_window(subject: Subject, recipe: Recipe) -> Tensor | None:
     """Check the first block's mask and rotary positions on a full window. Return the latter if they are rounded."""
-    mix = mixes(subject, recipe.block_size)[0]
-    check_causal(mix, recipe.attention.values)
-    if not (theta := recipe.attention.rope_theta):
+    mix = make_mixes(subject, recipe.switches["block_size"])[0]
+    check_causal(mix, recipe.heads.values)
+    if recipe.switches["positions"] != "rope":
         return None
-    turns = measure_turns(mix, recipe.attention)
-    departures = [first_departure(turns, theta, dtype) for dtype in subject.roundings]
+    turns = measure_turns(mix, recipe.heads)
+    departures = [find_departure(turns, recipe.switches["rope_theta"], dtype) for dtype in subject.roundings]
     if None not in departures:
         raise Refusal(f"the two first differ in block 0, at its rotary angles, from token {departures[-1]} on")
     return None if departures[0] is None else turns
 
 
-def convert(subject: Subject, recipe: Recipe, rounded_turns: Tensor | None) -> Pair:
-    positions = embed(subject.author, subject.ids(recipe.block_size), 0)
+def make_pair(subject: Subject, recipe: Recipe, rounded_turns: Tensor | None) -> Pair:
+    positions = embed(subject.author, subject.ids(recipe.switches["block_size"]), 0)
     stages = find_stages(subject.trace())
-    model: TinyLM = make_model(recipe, stages, positions)
-    return Pair(subject.author, stages.table.shape, recipe.attention.values, model, rounded_turns)
+    model = make_model(assign_roles(stages, recipe, positions), recipe)
+    return Pair(subject.author, stages.table.shape, recipe.heads.values, model, rounded_turns)
 
 
 def describe_conversion(subject: Subject, recipe: Recipe, window: Length) -> Facts:
     scales = {
-        "the attention scale": recipe.attention.scale,
-        "the embedding's scale": recipe.embedding_scale,
-        "the norms' scale": recipe.norm.factor,
-        "the logits' scale": recipe.logit_scale,
+        "the attention scale": recipe.heads.scale,
+        "the embedding's scale": recipe.scales["tok"],
+        "the norms' scale": recipe.scales["norm1"],
+        "the logits' scale": recipe.scales["head"],
     }
     folded = [f"{name} ({value:.4g})" for name, value in scales.items() if value != 1]
-    branches = [branch_scale(block, role) for block in find_stages(subject.trace()).blocks for role in ("out", "down")]
+    blocks = find_stages(subject.trace()).blocks
+    branches = [get_branch_scale(block, role) for block in blocks for role in ("out", "down")]
     if any((torch.as_tensor(scale) != 1).any() for scale in branches):
         folded.append("the residual branches' scales")
     return {
