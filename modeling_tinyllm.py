@@ -239,13 +239,14 @@ class Attention(nn.MultiheadAttention):
             return super().forward(query, *args, **options)
         if not options.get("is_causal") or options.get("key_padding_mask") is not None:
             raise ValueError("this attention takes only the causal mask: call the model, and pad on the right")
+        B, T, _ = query.shape
         qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias)
-        q, k, v = split_heads(qkv, self.num_heads)
+        q, k, v = split_heads(qkv, B, T, self.num_heads)
         if self.rope_theta:
-            rotate = make_rotation(torch.arange(q.size(2), device=q.device), self.head_dim, self.rope_theta)
+            rotate = make_rotation(torch.arange(T, device=q.device), self.head_dim, self.rope_theta)
             q, k = rotate(q), rotate(k)
         mixed = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
-        return self.out_proj(mixed), None
+        return self.out_proj(mixed.flatten(2)), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -265,10 +266,10 @@ def make_norm(kind: str, config: Config) -> Any:
     return nn.LayerNorm(config.d_model, epsilon) if kind == "layernorm" else nn.RMSNorm(config.d_model, epsilon)
 
 
-def split_heads(qkv: Tensor, n_head: int) -> Sequence[Tensor]:
-    """(B, T, 3 * d_model) to queries, keys and values, each (B, head, T, head size)."""
-    B, T, _ = qkv.shape
-    return qkv.view(B, T, 3, n_head, -1).permute(2, 0, 3, 1, 4).unbind()
+def split_heads(qkv: Tensor, B: int, T: int, n_head: int) -> Sequence[Tensor]:
+    """Queries, keys and values, each (B, head, T, head size)."""
+    heads = qkv.view(B, T, 3 * n_head, -1).transpose(1, 2)
+    return heads.split_with_sizes([n_head] * 3, 1)
 
 
 def make_rotation(positions: Tensor, head_size: int, theta: float) -> Function:
@@ -284,7 +285,7 @@ def make_causal_mask(T: int, like: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
-    """Queries, keys and values to (B, T, d_model). Without a mask it is causal."""
+    """Queries, keys and values to (B, T, head, head size). Without a mask it is causal."""
     is_causal = mask is None
     if q.shape[2] == 1:  # the newest token sees all
         is_causal = False
@@ -292,11 +293,37 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout:
         q, k, v = (part.contiguous() for part in (q, k, v))
         mask = make_causal_mask(q.size(2), q) if is_causal else mask
         is_causal = False
-    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)  # (B, head, T, head size)
-    return mixed.transpose(1, 2).flatten(2)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal).transpose(1, 2)
 
 
 # ==== 3. Inference: the same network, written once for every back end ====
+
+
+class Block(NamedTuple):
+    """A layer's parts, each in the form that a back end's operations take: a module, or a kernel made from it."""
+
+    norm1: Any
+    qkv: Any
+    out: Any
+    norm2: Any
+    up: Any
+    down: Any
+
+
+class Parts:
+    """A model's parts, for one call."""
+
+    def __init__(self, model: Any, prepare: Callable[[Any], Any] = lambda module: module) -> None:
+        self.config: Config = model.config
+        self.tok = prepare(model.tok)
+        self.pos = model.pos and prepare(model.pos)
+        self.blocks = []
+        for layer in model.blocks.layers:
+            attention = layer.self_attn  # which holds the weights of the queries, keys and values itself
+            modules = (layer.norm1, attention, attention.out_proj, layer.norm2, layer.linear1, layer.linear2)
+            self.blocks.append(Block(*map(prepare, modules)))
+        self.norm = model.blocks.norm and prepare(model.blocks.norm)
+        self.head = prepare(model.head)
 
 
 class Backend:
@@ -312,95 +339,87 @@ class Backend:
     activate: Callable[..., Any]
     add: Callable[..., Any]
 
-    def __init__(self, model: Any, positions: Any) -> None:
-        self.model = model
-        self.config: Config = model.config
+    def __init__(self, parts: Parts, positions: Any) -> None:
+        self.parts = parts
+        self.config = parts.config
         self.positions = positions  # (B, T)
 
     def run(self, ids: Any) -> Any:
         x = self.embed(ids)  # (B, T, d_model)
-        for n, layer in enumerate(self.model.blocks.layers):
-            x = self.run_layer(n, layer, x)
+        for layer, block in enumerate(self.parts.blocks):
+            x = self.run_block(layer, block, x)
         if self.config.final_norm != "none":
-            x = self.norm(self.model.blocks.norm, x)
-        return self.linear(self.model.head, x)  # (B, T, vocab_size)
+            x = self.norm(self.parts.norm, x)
+        return self.linear(self.parts.head, x)  # (B, T, vocab_size)
 
     def embed(self, ids: Any) -> Any:
-        x = self.lookup(self.model.tok, ids)
+        x = self.lookup(self.parts.tok, ids)
         if self.config.positions == "learned":
-            x = self.add(x, self.lookup(self.model.pos, self.positions))
+            x = self.add(x, self.lookup(self.parts.pos, self.positions))
         return x
 
-    def run_layer(self, n: int, layer: Any, x: Any) -> Any:
+    def run_block(self, layer: int, block: Block, x: Any) -> Any:
         if self.config.norm_first:
-            x = self.add(x, self.run_attention(n, layer.self_attn, self.norm(layer.norm1, x)))
-            x = self.add(x, self.run_mlp(layer, self.norm(layer.norm2, x)))
+            x = self.add(x, self.run_attention(layer, block, self.norm(block.norm1, x)))
+            x = self.add(x, self.run_mlp(block, self.norm(block.norm2, x)))
         else:
-            x = self.norm(layer.norm1, self.add(x, self.run_attention(n, layer.self_attn, x)))
-            x = self.norm(layer.norm2, self.add(x, self.run_mlp(layer, x)))
+            x = self.norm(block.norm1, self.add(x, self.run_attention(layer, block, x)))
+            x = self.norm(block.norm2, self.add(x, self.run_mlp(block, x)))
         return x
 
-    def run_attention(self, n: int, attention: Any, x: Any) -> Any:
-        qkv = self.linear(attention, x)  # by its in_proj: (B, T, 3 * d_model)
+    def run_attention(self, layer: int, block: Block, x: Any) -> Any:
+        qkv = self.linear(block.qkv, x)  # (B, T, 3 * d_model)
         q, k, v = self.split_heads(qkv)  # each (B, head, T, head size)
         if self.config.positions == "rope":
             q, k = self.rotate(q), self.rotate(k)
-        mixed = self.attend(n, q, k, v)  # (B, T, d_model)
-        return self.linear(attention.out_proj, mixed)
+        mixed = self.attend(layer, q, k, v)  # (B, T, d_model)
+        return self.linear(block.out, mixed)
 
-    def run_mlp(self, layer: Any, x: Any) -> Any:
-        x = self.linear(layer.linear1, x)
+    def run_mlp(self, block: Block, x: Any) -> Any:
+        x = self.linear(block.up, x)
         if self.config.gated_mlp:
             gate, up = self.halve(x)
             x = self.activate(gate) * up  # (B, T, d_ff)
         else:
             x = self.activate(x)
-        return self.linear(layer.linear2, x)
-
-
-Kernels = Callable[[nn.Module], Function]  # what runs a norm or a linear layer
+        return self.linear(block.down, x)
 
 
 class TorchBackend(Backend):
-    """Its tokens stand in one column, (B * T, width). Only those in `keep` go on after the last attention."""
+    """Its parts are kernels, and its tensors (B * T, width). Only the tokens in `keep` pass the last attention."""
 
-    def __init__(self, model: Any, positions: Tensor, kernels: Kernels, cache: Any = None, keep: Any = None) -> None:
-        super().__init__(model, positions)
-        self.kernels = kernels
-        self.cache: Cache | None = cache
-        self.keep: Tensor | None = keep
+    def __init__(self, parts: Parts, positions: Tensor, cache: "Cache | None" = None, keep: Any = None) -> None:
+        super().__init__(parts, positions)
+        self.cache = cache
+        self.keep = keep
+        self.activate = ACTIVATIONS[self.config.activation]
         if self.config.positions == "rope":
             self.rotate = make_rotation(positions, self.config.d_model // self.config.n_head, self.config.rope_theta)
-        self.activate = ACTIVATIONS[self.config.activation]
 
     def embed(self, ids: Tensor) -> Tensor:
-        return super().embed(ids).flatten(0, 1).to(choose_dtype(self.model))
+        x = super().embed(ids)
+        return x.flatten(0, 1).to(choose_dtype(x))
 
-    def lookup(self, table: nn.Embedding, ids: Tensor) -> Tensor:
-        return F.embedding(ids, table.weight)
+    def linear(self, kernel: Any, x: Tensor) -> Tensor:
+        return kernel(x)
 
-    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
-        return self.kernels(module)(x)
-
-    norm = linear
+    lookup = norm = linear
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
-        return split_heads(qkv.view(*self.positions.shape, -1), self.config.n_head)
+        B, T = self.positions.shape
+        return split_heads(qkv, B, T, self.config.n_head)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = None
-        if self.cache is not None:
+        if self.cache:
             k, v = self.cache.update(layer, k, v)
-            mask = self.cache.mask
-        mixed = attend(q, k, v, mask).flatten(0, 1)
-        is_last = layer == len(self.model.blocks.layers) - 1
-        return mixed[self.keep] if self.keep is not None and is_last else mixed
+        mixed = attend(q, k, v, self.cache.mask if self.cache else None).reshape(-1, self.config.d_model)
+        return mixed[self.keep] if self.keep is not None and layer == len(self.parts.blocks) - 1 else mixed
 
     def halve(self, x: Tensor) -> Sequence[Tensor]:
         return x.chunk(2, -1)
 
     def add(self, x: Tensor, branch: Tensor) -> Tensor:
-        return (x if x.shape == branch.shape else x[self.keep]) + branch
+        return branch.add_(x if x.shape == branch.shape else x[self.keep])
 
 
 class Cache:
@@ -431,7 +450,7 @@ class Cache:
     def expect(self, positions: Tensor, length: int) -> None:
         """Get ready for tokens at these positions (B, T): whole windows, or each row's newest. All end by `length`."""
         B, T = positions.shape
-        self.parts = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()
+        self.views = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()
         self.slots = positions.view(B, 1, T, 1).expand(B, self.store.size(3), T, self.store.size(5))
         self.mask = None
         if T == 1 and B > 1:
@@ -440,15 +459,15 @@ class Cache:
 
     def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Take a layer's new keys and values, and give all that it has."""
-        keys = self.parts[2 * layer].scatter_(2, self.slots, k)
-        values = self.parts[2 * layer + 1].scatter_(2, self.slots, v)
+        keys = self.views[2 * layer].scatter_(2, self.slots, k)
+        values = self.views[2 * layer + 1].scatter_(2, self.slots, v)
         return keys, values
 
 
 def allocate_store(model: Network, rows: int, length: int) -> Tensor:
     config = model.config
     shape = (len(model.blocks.layers), 2, rows, config.n_head, length, config.d_model // config.n_head)
-    return model.tok.weight.new_zeros(shape, dtype=choose_dtype(model))
+    return model.tok.weight.new_zeros(shape, dtype=choose_dtype(model.tok.weight))
 
 
 # ==== 4. The token loop ====
@@ -519,9 +538,8 @@ def generate_tokens(step: Step, rows: list[Row], sampler: "Sampler", details: bo
 class CachedStep:
     """The step that reads a window once, and from then on only its newest token."""
 
-    def __init__(self, model: Network, kernels: Kernels, rows: list[Row]) -> None:
-        self.model = model
-        self.kernels = kernels
+    def __init__(self, model: Network, parts: Parts, rows: list[Row]) -> None:
+        self.parts = parts
         self.device = model.tok.weight.device
         self.cache = Cache(rows, functools.partial(allocate_store, model))
 
@@ -541,7 +559,7 @@ class CachedStep:
 
     def read(self, batch: "Batch", cache: Cache) -> Tensor:
         cache.expect(batch.positions, count_positions(cache.rows))
-        return TorchBackend(self.model, batch.positions, self.kernels, cache, batch.keep).run(batch.ids)
+        return TorchBackend(self.parts, batch.positions, cache, batch.keep).run(batch.ids)
 
     def advance(self, rows: list[Row]) -> Tensor:
         ids = [[row.window[-1]] for row in rows]
@@ -890,18 +908,18 @@ class TinyLM(Network):
         if is_customised(self):
             return functools.partial(step_through_forward, self)
         is_long_batch = len(rows) > 1 and rows[0].limits.max_new_tokens >= 16
-        return CachedStep(self, choose_kernels(self, self._int8, pack=is_long_batch), rows)
+        return CachedStep(self, bind_kernels(self, self._int8, pack=is_long_batch), rows)
 
     def _choose_scorer(self) -> Callable[[Batch, list[int]], list[float]]:
         """What gives the log-probability of a target at each place that a batch keeps."""
-        kernels = None if is_customised(self) else choose_kernels(self, self._int8)
+        parts = None if is_customised(self) else bind_kernels(self, self._int8)
 
         def score(batch: Batch, targets: list[int]) -> list[float]:
-            if kernels is None:
+            if parts is None:
                 logits = run_forward(self, batch)
             else:
                 with torch.inference_mode(), disable_autocast(batch.ids.device):
-                    logits = TorchBackend(self, batch.positions, kernels, keep=batch.keep).run(batch.ids)
+                    logits = TorchBackend(parts, batch.positions, keep=batch.keep).run(batch.ids)
             return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
 
         return score
@@ -1039,25 +1057,22 @@ def check_same_logits(model: Network, plain: Network) -> None:
 # Most are private to torch, so each is checked once. The choice follows the CPU and the shapes, never a stopwatch.
 
 
-def choose_dtype(model: Network) -> torch.dtype:
+def choose_dtype(like: Tensor) -> torch.dtype:
     """For activations and the cache. On a CPU, attention is slow in half precision."""
+    return torch.float32 if like.is_cpu and like.element_size() < 4 else like.dtype
+
+
+def bind_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pack: bool = False) -> Parts:
+    """With `pack`, the matrices are copied into oneDNN's own layout, which a long batch repays."""
     tok = model.tok.weight
-    return torch.promote_types(tok.dtype, torch.float32) if tok.is_cpu else tok.dtype
+    has_int8 = tok.is_cpu and tok.dtype != torch.float64 and sys.platform != "win32"  # there the kernel is scalar
 
-
-def choose_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pack: bool = False) -> Kernels:
-    """For one call. With `pack`, the matrices are copied into oneDNN's own layout, which a long batch repays."""
-    dtype = choose_dtype(model)
-
-    @functools.cache
-    def choose(module: Any) -> Function:
-        if hasattr(module, "normalized_shape"):
-            return bind_norm(module, dtype)
-        weight, bias = get_matrix(module)
-        bias = weight.new_zeros(len(weight)) if bias is None else bias
-        exact = bind_float(weight, bias, dtype, pack)
-        suits_int8 = weight.is_cpu and dtype == torch.float32 and weight.size(1) % 32 == 0
-        if int8 is None or not suits_int8 or sys.platform == "win32" or not is_sound(Int8):  # there it is scalar
+    def bind(module: Any) -> Function:
+        exact = bind_kernel(module, choose_dtype(tok), pack)
+        if int8 is None or not has_int8 or not isinstance(module, nn.Linear | Attention):
+            return exact
+        weight, bias = get_weight_and_bias(module)
+        if weight.size(1) % 32 or not is_sound(Int8):
             return exact
         mark = exact(make_probe(weight.size(1)))
         if module not in int8 or not int8[module].mark.equal(mark):
@@ -1065,22 +1080,28 @@ def choose_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, 
         rough = functools.partial(refine_best, int8[module], weight) if module is model.head else int8[module]
         return lambda x: rough(x) if x.shape[0] <= 4 else exact(x)  # more rows would gain only with int8 inputs too
 
-    return choose
+    with torch.inference_mode(), disable_autocast(tok.device):
+        return Parts(model, bind)
 
 
-def get_matrix(module: Any) -> tuple[Tensor, Tensor | None]:
-    if hasattr(module, "in_proj_weight"):
-        return module.in_proj_weight, module.in_proj_bias
-    return module.weight, module.bias
-
-
-def bind_norm(module: Any, dtype: torch.dtype) -> Function:
-    shape = module.normalized_shape
-    weight = module.weight.to(dtype)
+def bind_kernel(module: Any, dtype: torch.dtype, pack: bool = False) -> Function:
+    """What runs a table, a norm or a linear layer on activations of this dtype."""
+    weight, bias = get_weight_and_bias(module)
+    if hasattr(module, "embedding_dim"):
+        return lambda ids: F.embedding(ids, weight)
+    if not hasattr(module, "normalized_shape"):
+        return bind_float(weight, bias, dtype, pack)
+    weight, bias = weight.to(dtype), bias.to(dtype)
     if isinstance(module, nn.RMSNorm):
-        return lambda x: F.rms_norm(x, shape, weight, module.eps)
-    bias = None if module.bias is None else module.bias.to(dtype)
-    return lambda x: torch.layer_norm(x, shape, weight, bias, module.eps)
+        return lambda x: F.rms_norm(x, module.normalized_shape, weight, module.eps)
+    return lambda x: torch.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
+
+
+def get_weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
+    start = "in_proj_" if hasattr(module, "in_proj_weight") else ""
+    weight = getattr(module, f"{start}weight")
+    bias = getattr(module, f"{start}bias", None)
+    return weight, weight.new_zeros(len(weight)) if bias is None else bias
 
 
 def bind_float(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> Function:
@@ -1088,13 +1109,14 @@ def bind_float(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> 
         return lambda x: F.linear(x.to(weight.dtype), weight, bias).to(dtype)
     if not (weight.is_cpu and dtype == torch.float32 and weight.is_contiguous() and is_sound(bind_onednn)):
         return lambda x: F.linear(x, weight, bias)
+    columns = weight.T
     onednn = bind_onednn(weight, bias, pack)
     slices = (bias.view(8, -1, 1), weight.view(8, -1, weight.size(1))) if len(weight) % 8 == 0 else None
     few_rows = 2**20 / weight.numel() if weight.numel() < 2**18 else 0  # too little work to repay another kernel
 
     def multiply(x: Tensor) -> Tensor:
         if x.shape[0] < few_rows:
-            return F.linear(x, weight, bias)
+            return x.mm(columns).add_(bias)
         if x.shape[0] == 1 and slices:  # eight slices spread over threads, where one thin product does not
             return torch.baddbmm(*slices, x.T.expand(8, -1, -1)).view(1, -1)
         return onednn(x)

@@ -35,14 +35,15 @@ from modeling_tinyllm import (
     CachedStep,
     Completion,
     Config,
+    Parts,
     Row,
     Sampler,
     Score,
     Tokenizer,
     TorchBackend,
+    bind_kernel,
     check_range,
-    choose_kernels,
-    get_matrix,
+    get_weight_and_bias,
     is_customised,
     main,
     make_rotation,
@@ -95,7 +96,8 @@ class Graph(Backend):
 
     def __init__(self, model: Any) -> None:
         check_support(model.config)
-        super().__init__(model, positions=None)  # a subclass names its own inputs
+        super().__init__(Parts(model), positions=None)  # a subclass names its own inputs
+        self.block_size = model.block_size
         self.head_size = self.config.d_model // self.config.n_head
         self.nodes: list[Any] = []
         self.constants: dict[str, Array] = {}
@@ -139,9 +141,9 @@ class Graph(Backend):
         return self.op("Div", x, self.op("Sqrt", mean_square + float(module.eps))) * module.weight
 
     def linear(self, module: nn.Module, x: Value) -> Value:
-        weight, bias = map(to_array, get_matrix(module))
+        weight, bias = map(to_array, get_weight_and_bias(module))
         y = self.op("MatMul", x, weight.T)
-        return y if bias is None else y + bias
+        return y + bias if bias.any() else y
 
     def halve(self, x: Value) -> list[Value]:
         names = (f"gate{len(self.nodes)}", f"up{len(self.nodes)}")
@@ -157,7 +159,7 @@ class Graph(Backend):
     def make_rotary_tables(self) -> tuple[Array, Array]:
         """The cosines and the sines, (position, head size / 2): what a rotation makes of 1 paired with 0."""
         ones = (torch.arange(self.head_size) < self.head_size // 2).float()
-        rotate = make_rotation(torch.arange(self.model.block_size), self.head_size, self.config.rope_theta)
+        rotate = make_rotation(torch.arange(self.block_size), self.head_size, self.config.rope_theta)
         cos, sin = rotate(ones)[0].chunk(2, 1)
         return to_array(cos), to_array(sin)
 
@@ -239,7 +241,7 @@ class FastGraph(Graph):
             scale=self.head_size**-0.5,
             do_rotary=self.is_rotary,
         )
-        self.has_just_kept = layer == len(self.model.blocks.layers) - 1
+        self.has_just_kept = layer == len(self.parts.blocks) - 1
         return self.op("GatherND", mixed, self.keep) if self.has_just_kept else mixed
 
     def add(self, x: Value, branch: Value) -> Value:
@@ -249,21 +251,21 @@ class FastGraph(Graph):
         return x + branch
 
     def linear(self, module: nn.Module, x: Value) -> Value:
-        weight, bias = map(to_array, get_matrix(module))
-        if hasattr(module, "in_proj_weight"):
+        weight, bias = map(to_array, get_weight_and_bias(module))
+        if any(module is block.qkv for block in self.parts.blocks):
             weight, bias = self.pad_heads(weight), self.pad_heads(bias)
-        elif any(module is layer.self_attn.out_proj for layer in self.model.blocks.layers):
+        elif any(module is block.out for block in self.parts.blocks):
             weight = self.pad_heads(weight.T).T
 
         if self.precision == "float32":
             y = self.op("com.microsoft.FusedMatMul", x, weight, transB=1)
         elif module in self.uneven:
-            y = self.int8_with_care(weight, x, self.inputs_seen[module], 16 if module is self.model.head else 0)
+            y = self.int8_with_care(weight, x, self.inputs_seen[module], 16 if module is self.parts.head else 0)
         elif self.precision == "int8 by row":
             y = self.int8_by_row(weight, x)
         else:
             y = self.int8_by_block(weight, x, 128)
-        return y if bias is None or not bias.any() else y + bias
+        return y + bias if bias.any() else y
 
     def pad_heads(self, rows: Array) -> Array:
         """Each head is filled up with zeros, half by half, so that rotary pairs stay half a head apart."""
@@ -310,25 +312,23 @@ def find_uneven(inputs_seen: dict[nn.Module, Array]) -> set[nn.Module]:
     return set(inputs_seen) if 2 * len(found) > len(inputs_seen) else found
 
 
-class Watcher(TorchBackend):
-    """Keeps how large each input of each linear layer is, (tokens, inputs)."""
-
-    def __init__(self, model: Any, positions: Tensor) -> None:
-        super().__init__(model, positions, choose_kernels(model))
-        self.sizes: dict[nn.Module, Array] = {}
-
-    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
-        self.sizes[module] = x.abs().numpy()
-        return x if module is self.model.head else super().linear(module, x)
-
-
 def measure_inputs(model: Any) -> dict[nn.Module, Array]:
-    """On a fixed run of tokens."""
+    """How large each input of each linear layer is, (tokens, inputs), on a fixed run of tokens."""
+    sizes = {}
+
+    def watch(module: Any) -> Callable[[Tensor], Tensor]:
+        kernel = bind_kernel(module, torch.float32)
+
+        def run(x: Tensor) -> Tensor:
+            sizes[module] = x.abs().numpy()
+            return x if module is model.head else kernel(x)
+
+        return run if isinstance(module, nn.Linear | nn.MultiheadAttention) else kernel
+
     positions = torch.arange(min(16, model.block_size))[None]
-    watcher = Watcher(model, positions)
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        watcher.run((positions * 37 + 262) % model.vocab_size)
-    return watcher.sizes
+        TorchBackend(Parts(model, watch), positions).run((positions * 37 + 262) % model.vocab_size)
+    return sizes
 
 
 def make_branch(*nodes: Any) -> Any:

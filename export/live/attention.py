@@ -44,10 +44,10 @@ def list_likely_scales(heads: Heads) -> tuple[float, ...]:
 
 def mix_as_ours(heads: Heads, outputs: Tensor, turns: Tensor | None = None) -> Tensor:
     """What a `Mix` would give if these were its heads."""
-    q, k, v = split_heads(heads.arrange(outputs.T).T[None].contiguous(), heads.n_head)
+    q, k, v = split_heads(heads.arrange(outputs.T).T.contiguous(), 1, len(outputs), heads.n_head)
     if turns is not None:
         q, k = turn(q, turns), turn(k, turns)
-    return attend(q, k, v)[0]
+    return attend(q, k, v)[0].flatten(1)
 
 
 def turn(x: Tensor, turns: Tensor) -> Tensor:

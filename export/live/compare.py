@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from modeling_tinyllm import TinyLM, TorchBackend, attend, choose_kernels
+from modeling_tinyllm import TinyLM, TorchBackend, attend, bind_kernels
 
 from ..proof import ROUNDING, Sample
 from .attention import Mix, check_causal, turn
@@ -33,17 +33,17 @@ class Alike(TorchBackend):
     """Ours on one row, with their rotary positions if those are given, and with no attention paid to some places."""
 
     def __init__(self, model: TinyLM, T: int, turns: Tensor | None, unseen: Tensor | None, keep: slice) -> None:
-        super().__init__(model, torch.arange(T)[None], choose_kernels(model))
+        super().__init__(bind_kernels(model), torch.arange(T)[None])
         self.mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
         self.wanted = keep
         if turns is not None:
             self.rotate = lambda x: turn(x, turns)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, self.mask)[0]
+        return attend(q, k, v, self.mask)[0].flatten(1)
 
-    def linear(self, module: nn.Module, x: Tensor) -> Tensor:
-        return super().linear(module, x[self.wanted] if module is self.model.head else x)
+    def linear(self, kernel: Any, x: Tensor) -> Tensor:
+        return kernel(x[self.wanted] if kernel is self.parts.head else x)
 
 
 @dataclass(frozen=True)

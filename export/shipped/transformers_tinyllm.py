@@ -8,7 +8,7 @@ End tokens and the like are read from the model's own files at each load, so sav
 import dataclasses
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache as cache_results
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
-from modeling_tinyllm import HARNESS_CHAT, Backend, Config, Network, Tokenizer, TorchBackend, attend, make_rotation
+from modeling_tinyllm import (
+    HARNESS_CHAT,
+    Backend,
+    Block,
+    Config,
+    Network,
+    Parts,
+    Tokenizer,
+    TorchBackend,
+    attend,
+    make_rotation,
+    split_heads,
+)
 
 FIELDS = [field for field in dataclasses.fields(Config) if field.name != "eos_token_id"]
 SWITCHES = {field.name: field.default for field in FIELDS if field.default is not dataclasses.MISSING}
@@ -142,14 +154,15 @@ class TinyLMLayer(GradientCheckpointingLayer):
         self.self_attn.in_proj = InProjection(self.self_attn)
 
     def forward(self, x: Tensor, run: Callable[..., Tensor]) -> Tensor:
-        return run(self, x)
+        return run(x)
 
 
 class ModuleBackend(TorchBackend):
-    """Each operation calls its module, so that hooks and adapters take part. Tensors are (B, T, width)."""
+    """Its parts are the modules themselves, so that hooks and adapters take part. Its tensors are (B, T, width)."""
 
     def __init__(self, model: Any, positions: Tensor, cache: Any, mask: Tensor, kept: Any, wants: list[str]) -> None:
-        super().__init__(model, positions, kernels=lambda module: getattr(module, "in_proj", module))
+        super().__init__(Parts(model), positions)
+        self.layers = model.blocks.layers
         self.their_cache = cache
         self.mask = mask
         self.kept = kept  # the positions whose logits are wanted
@@ -164,18 +177,23 @@ class ModuleBackend(TorchBackend):
     def lookup(self, table: nn.Module, ids: Tensor) -> Tensor:
         return ids if ids.is_floating_point() else table(ids)  # inputs_embeds have been looked up
 
-    def run_layer(self, n: int, layer: nn.Module, x: Tensor) -> Tensor:
+    def run_block(self, layer: int, block: Block, x: Tensor) -> Tensor:
         self.outputs.get("hidden_states", []).append(x)
-        return layer(x, partial(super().run_layer, n))
+        return self.layers[layer](x, partial(super().run_block, layer, block))
 
-    def run_attention(self, n: int, attention: nn.Module, x: Tensor) -> Tensor:
-        return attention(x, partial(super().run_attention, n))[0]
+    def run_attention(self, layer: int, block: Block, x: Tensor) -> Tensor:
+        run = super().run_attention
+        return block.qkv(x, lambda own, x: run(layer, block._replace(qkv=own.in_proj, out=own.out_proj), x))[0]
 
     def linear(self, module: nn.Module, x: Tensor) -> Tensor:
-        if module is self.model.head:
+        if module is self.parts.head:
             self.outputs.get("hidden_states", []).append(x)
             x = x[:, self.kept]
         return super().linear(module, x)
+
+    def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        B, T, _ = qkv.shape  # position_ids may have one row for all
+        return split_heads(qkv, B, T, self.config.n_head)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.their_cache is not None:
@@ -183,7 +201,7 @@ class ModuleBackend(TorchBackend):
         mask = self.mask.to(q)
         if "attentions" in self.outputs:
             self.outputs["attentions"].append((q @ k.mT / math.sqrt(q.size(3)) + mask).softmax(3))
-        return attend(q, k, v, mask)
+        return attend(q, k, v, mask).flatten(2)
 
     def add(self, x: Tensor, branch: Tensor) -> Tensor:
         return x + branch.to(x.device)

@@ -45,7 +45,7 @@ def test_it_raises_in_its_own_keywords(tmp_path, options, error, message):
 SHARED = """
 ACTIVATIONS BYTE_OF Backend Batch Cache CachedStep ChatFormat HARNESS_CHAT MOST_PADDING Network Record Row Sampler
 Sources State TorchBackend apply_pruning as_list assemble_model attend check_fit check_integer check_range
-choose_kernels fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches get_matrix
+Parts bind_kernel bind_kernels Block fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches get_weight_and_bias
 infer_config is_customised is_edited is_key_of list_add_ons list_files list_outputs locate_file look_up main
 make_rotation merge_pairs pack_ends read_checkpoint read_json read_text read_weights run_command split_heads
 stage_files walk_dicts write_json write_model

@@ -3,22 +3,19 @@
 import pytest
 import torch
 
-from modeling_tinyllm import Cache, TorchBackend, choose_kernels
+from modeling_tinyllm import Cache, TorchBackend, bind_kernels
 
 
 class Decoder(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model = model.requires_grad_(False)
-        choose = choose_kernels(model)
-        runnable = (torch.nn.Linear, torch.nn.MultiheadAttention, torch.nn.LayerNorm, torch.nn.RMSNorm)
-        self.kernels = {module: choose(module) for module in model.modules() if isinstance(module, runnable)}
+        self.parts = bind_kernels(model.requires_grad_(False))
 
     def forward(self, ids, positions, store):
         cache = object.__new__(Cache)
         cache.store = store
         cache.expect(positions, 7 if ids.size(1) == 1 else ids.size(1))
-        return TorchBackend(self.model, positions, lambda module: self.kernels[module], cache).run(ids)
+        return TorchBackend(self.parts, positions, cache).run(ids)
 
 
 def compiled(decoder, inputs):
