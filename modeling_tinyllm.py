@@ -45,7 +45,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, overload
 
 import safetensors.torch
 import torch
@@ -699,12 +699,13 @@ def is_noise_a_logarithm() -> bool:
 # ==== 6. TinyLM: the public class ====
 
 Model = TypeVar("Model", bound="TinyLM")
+Texts = TypeVar("Texts", str, list[str])
 Messages = Sequence[Settings]
 Progress = Callable[[int, int], None]
 
 
-class TextOptions(TypedDict, total=False):
-    """The keywords of `complete`, `stream` and `chat`."""
+class Keywords(TypedDict, total=False):
+    """The options of `complete`, `stream` and `chat`."""
 
     temperature: float  # 0.8; 0 is greedy
     top_k: int | None  # 40
@@ -837,37 +838,49 @@ class TinyLM(Network):
         return torch.cat([ids, torch.tensor(new, dtype=torch.int64, device=ids.device)], dim=1)
 
     @overload
-    def complete(self, prompt: str, max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> str: ...
-    @overload
-    def complete(self, prompt: list[str], max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> list[str]: ...
+    def complete(
+        self, prompt: Texts, max_new_tokens: int = 200, *, details: Literal[False] = ..., **options: Unpack[Keywords]
+    ) -> Texts: ...
     @overload
     def complete(
-        self, prompt: str, max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+        self, prompt: str, max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
     ) -> "Completion": ...
     @overload
     def complete(
-        self, prompt: list[str], max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+        self, prompt: list[str], max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
     ) -> list["Completion"]: ...
-    def complete(self, prompt: Any, max_new_tokens: int = 200, **options: Any) -> Any:
-        """The text that follows the prompt, or a list for a list. With `details=True`, each is a `Completion`."""
+    def complete(
+        self, prompt: Texts, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
+    ) -> "Texts | Completion | list[Completion]":
+        """The text that follows the prompt, or a list for a list. With `details=True`, each is a `Completion`.
+
+        The options are temperature, top_k, top_p, min_p, repetition_penalty, seed or generator, stop and slide.
+        """
         many = isinstance(prompt, list | tuple)
         prompts = [check_text("the prompt", text) for text in (prompt if many else [prompt])]
-        results = Writer(self, prompts, max_new_tokens, **options).finish()
+        results = Writer(self, prompts, max_new_tokens, details=details, **options).finish()
         return results if many else results[0]
 
     @overload
-    def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Unpack[TextOptions]) -> str: ...
+    def chat(
+        self,
+        messages: Messages,
+        max_new_tokens: int = 200,
+        *,
+        details: Literal[False] = ...,
+        **options: Unpack[Keywords],
+    ) -> str: ...
     @overload
     def chat(
-        self, messages: Messages, max_new_tokens: int = 200, *, details: bool, **options: Unpack[TextOptions]
+        self, messages: Messages, max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
     ) -> "Completion": ...
-    def chat(self, messages: Messages, max_new_tokens: int = 200, **options: Any) -> Any:
+    def chat(
+        self, messages: Messages, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
+    ) -> "str | Completion":
         """The assistant's reply to [{"role": "system", "user" or "assistant", "content": text}, ...]."""
-        return Writer(self, [check_messages(messages)], max_new_tokens, **options).finish()[0]
+        return Writer(self, [check_messages(messages)], max_new_tokens, details=details, **options).finish()[0]
 
-    def stream(
-        self, prompt: str | Messages, max_new_tokens: int = 200, **options: Unpack[TextOptions]
-    ) -> Iterator[str]:
+    def stream(self, prompt: str | Messages, max_new_tokens: int = 200, **options: Unpack[Keywords]) -> Iterator[str]:
         """`complete` for a string or `chat` for messages, in pieces as they come."""
         prompt = prompt if isinstance(prompt, str) else check_messages(prompt)
         return Writer(self, [prompt], max_new_tokens, **options).stream()
@@ -884,7 +897,9 @@ class TinyLM(Network):
     def score(
         self, text: list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
     ) -> list["Score"]: ...
-    def score(self, text: Any, context: str = "", *, stride: int | None = None, progress: Any = None) -> Any:
+    def score(
+        self, text: Texts, context: str = "", *, stride: int | None = None, progress: Progress | None = None
+    ) -> "Score | list[Score]":
         """How well it predicts a text of any length, or each of a list. The `context` is read first, and not scored.
 
         Windows move on by `stride` tokens (default: half a window). `progress` gets the tokens done and their total.
@@ -1208,17 +1223,22 @@ class Tokenizer:
         except Exception as error:  # any part of the file may be missing or of the wrong type
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read tokenizer.json: {cause}") from None
+        self._read_companions(companions or {})
 
-        self._companions = files = companions or {}
+    def _read_companions(self, files: Files) -> None:
+        """The special tokens, the chat template and the end tokens, from transformers' files."""
+        self._companions = files
         settings = parse_json(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG, b"{}"))
         self._named = find_named_tokens(parse_json(SPECIAL_TOKENS, files.get(SPECIAL_TOKENS, b"{}")) | settings)
         marks = {*CONTROL_TOKENS, *(token for token in self._named.values() if len(token.strip()) > 1)}
         self._unlisted = (self.vocab.keys() & marks) - self._codec.special  # `encode` may spell these out
         self._codec.special |= self._unlisted
         self.special_ids = {self.vocab[token] for token in self._codec.special}
+
         self.chat_template = files[TEMPLATE].decode("utf-8-sig") if TEMPLATE in files else settings.get("chat_template")
         if isinstance(self.chat_template, list):
             self.chat_template = {entry["name"]: entry["template"] for entry in self.chat_template}.get("default")
+
         ends = [self.vocab[token] for token in (self._named.get("eos_token"), *END_TOKENS) if token in self.vocab]
         ends += self._codec.suffix[:1]
         ends += as_list(parse_json(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id"))
@@ -1528,7 +1548,7 @@ class Writer:
 
     def __init__(self, model: TinyLM, prompts: Sequence[Any], max_new_tokens: int, **options: Any) -> None:
         for name in options:
-            check_choice("an option", name, (*TextOptions.__annotations__, "details"))
+            check_choice("an option", name, (*Keywords.__annotations__, "details"))
         tokenizer = require_tokenizer(model)
         device = model.tok.weight.device
         self.model = model
@@ -2065,9 +2085,8 @@ class ChatFormat:
                 tails[key] = self.render(marked[:count], is_prompt).partition(number)[2].lstrip()
             while text[place : place + 1].isspace():
                 place += 1
-            whole = re.compile(re.sub(r"\d+", r"\\d+", re.escape(tails[key]))).match(
-                text, place
-            )  # turns may be counted
+            with_any_numbers = re.compile(re.sub(r"\d+", r"\\d+", re.escape(tails[key])))  # turns may be counted
+            whole = with_any_numbers.match(text, place)
             return whole.end() if whole else place + count_shared(tails[key], text[place : place + len(tails[key])])
 
         stops = match_any(self.stops)
@@ -2080,10 +2099,11 @@ class ChatFormat:
             start = follow(previous, n, is_prompt=True) if n else last
             if n in ends and text.endswith(content := message["content"].strip(), 0, last):
                 start = min(start, last - len(content))
-            yield (start := max(start, end))
+            start = max(start, end)
             limit = places[min(bisect.bisect_right(places, max(start, last)), len(places) - 1)]
             stop = stops.search(text, max(start, last), limit)  # a last reply or a tool call may end in another way
-            yield (end := stop.end() if stop else max(start, follow(last, n + 1, is_prompt=False)))
+            end = stop.end() if stop else max(start, follow(last, n + 1, is_prompt=False))
+            yield from (start, end)
 
 
 # ==== 13. Checkpoints: from tensors and settings to a model ====
@@ -2435,9 +2455,10 @@ def read_between_saves(folder: Path, read: Callable[[Path], Item]) -> Item:
 
     def stamp() -> Iterator[Any]:
         for name in (CONFIG, WEIGHTS, *TOKENIZER_FILES):
-            yield (path := locate_file(folder, name))
+            path = locate_file(folder, name)
+            yield path
             with contextlib.suppress(OSError):
-                yield (status := path.stat()).st_ino, status.st_ctime_ns
+                yield path.stat().st_ino, path.stat().st_ctime_ns
 
     while True:
         before = list(stamp())
@@ -2665,9 +2686,7 @@ def finish_save(folder: Path) -> None:
                 (pending / name).unlink()
             move_files(list_files(pending), pending, folder)
         except OSError as error:
-            raise OSError(
-                f"the new model is saved and loads, but partly from {pending}: {error}. Save again"
-            ) from error
+            raise OSError(f"the new model is saved and loads, but partly from {pending}: {error}. Save again") from None
     if pending.exists():
         shutil.rmtree(pending)
 
@@ -2853,16 +2872,13 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
         if len(found) > 1:
             raise ValueError(f"choose a checkpoint with --model: {', '.join(map(str, found))}")
         if found:
-            return cls.from_checkpoint(
-                found[0], args.device, trust=args.trust_checkpoint, quantize=args.quantize, **stated
-            )
+            trust = args.trust_checkpoint
+            return cls.from_checkpoint(found[0], args.device, trust=trust, quantize=args.quantize, **stated)
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
 def pick_options(args: argparse.Namespace) -> Settings:
-    return {
-        name: value for name, value in vars(args).items() if name in TextOptions.__annotations__ and value is not None
-    }
+    return {name: value for name, value in vars(args).items() if name in Keywords.__annotations__ and value is not None}
 
 
 def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace) -> str:
@@ -2894,7 +2910,8 @@ def hold_chat(model: TinyLM, args: argparse.Namespace) -> None:
         for line in filter(str.strip, itertools.chain([args.prompt or ""], lines)):
             message = {"role": "user", "content": line}
             try:
-                history += [message, {"role": "assistant", "content": print_stream(model, [*history, message], args)}]
+                reply = print_stream(model, [*history, message], args)
+                history += [message, {"role": "assistant", "content": reply}]
             except ValueError as error:  # a bad message need not end the conversation
                 if not is_typed:
                     raise

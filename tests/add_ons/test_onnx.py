@@ -235,3 +235,11 @@ def test_saving_again_never_leaves_the_graph_stale(export, model):
 def test_a_wrong_graph_is_not_written(export, model, monkeypatch):
     monkeypatch.setattr(onnx_tinyllm.Graph, "activate", lambda graph, x: graph.op("Relu", x))
     assert "model.onnx differs from the model" in export.refusal(model.state_dict(), "--onnx")
+
+
+def test_an_activation_that_the_graphs_lack_is_refused(export, monkeypatch):
+    monkeypatch.delitem(onnx_tinyllm.ACTIVATIONS, "relu")
+    model = TinyLM(300, 32, 4, 2, 64, 16, activation="relu")
+    with pytest.raises(ValueError, match="no activation 'relu'"):
+        model.generate(IDS, 1)
+    assert "no activation 'relu'" in export.refusal(model.state_dict(), "--onnx")

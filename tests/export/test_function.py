@@ -1,6 +1,8 @@
 """`export` as a function."""
 
 import ast
+import dataclasses
+import inspect
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ from reference import Twin, scramble
 
 import modeling_tinyllm
 from export import export as export_function
+from export.cli import make_parser
+from export.options import Options
 from modeling_tinyllm import TinyLM
 
 
@@ -41,14 +45,31 @@ def test_it_raises_in_its_own_keywords(tmp_path, options, error, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_each_keyword_is_in_the_signature_and_is_a_flag():
+    parameters = inspect.signature(export_function).parameters.values()
+    keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert list(keywords) == [field.name for field in dataclasses.fields(Options)]
+    flags = vars(make_parser().parse_args(["a", "b"]))
+    assert flags | {"block_size": None, "logits": None} == keywords | {"source": "a", "out": "b"}
+
+
+def test_a_path_that_looks_like_an_option_is_printed_as_it_is(export, model, tmp_path):
+    export.out = tmp_path / "n_head=4 force=True"
+    export(model.state_dict())
+    assert str(export.out) in export.said
+    assert f"{export.out} already has" in export.refusal(model.state_dict()) and "pass --force" in export.error
+    with pytest.raises(ValueError, match="pass force=True"):
+        export_function(export.checkpoint, export.out)
+
+
 # All that export and the add-ons may use besides the public names.
 SHARED = """
-ACTIVATIONS BYTE_OF Backend Batch Cache CachedStep ChatFormat HARNESS_CHAT MOST_PADDING Network Record Row Sampler
-Sources State TorchBackend apply_pruning as_list assemble_model attend check_fit check_integer check_range
-Parts bind_kernel bind_kernels Block fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches get_weight_and_bias
-infer_config is_customised is_edited is_key_of list_add_ons list_files list_outputs locate_file look_up main
-make_rotation merge_pairs pack_ends read_checkpoint read_json read_text read_weights run_command split_heads
-stage_files walk_dicts write_json write_model
+ACTIVATIONS BYTE_OF Backend Batch Block Cache CachedStep ChatFormat HARNESS_CHAT MOST_PADDING Network Parts Record Row
+Sampler Sources State TorchBackend apply_pruning as_list assemble_model attend bind_kernel bind_kernels check_fit
+check_integer check_range fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches
+get_weight_and_bias infer_config is_customised is_edited is_key_of list_add_ons list_files list_outputs locate_file
+look_up main make_rotation merge_pairs pack_ends read_checkpoint read_json read_text read_weights run_command
+split_heads stage_files walk_dicts write_json write_model
 """
 
 

@@ -263,7 +263,7 @@ def test_an_edited_model_file_is_never_replaced(model, folder):
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("commit", ["2285062", "bb68ec6"])
+@pytest.mark.parametrize("commit", ["2285062", "bb68ec6", "6c3f3c5"])
 def test_an_earlier_releases_model_file_is_replaced(model, folder, commit):
     shown = subprocess.run(["git", "show", f"{commit}:modeling_tinyllm.py"], capture_output=True, cwd=ROOT)
     if shown.returncode:

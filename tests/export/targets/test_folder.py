@@ -145,6 +145,52 @@ def test_force_refreshes_the_card_and_keeps_what_a_person_wrote(export, model):
     assert "apache-2.0" in card.read_text()
 
 
+def test_a_passage_that_its_owner_has_edited_is_theirs(export, model):
+    export(model.state_dict())
+    card = export.out / "README.md"
+    text = card.read_text().replace("A GPT with", "My GPT has").replace("parameters\n", "parameters, by me\n")
+    card.write_text(text, "utf-8-sig", newline="\r\n")
+    bigger = export(tiny(n_layer=3).state_dict(), "--force")
+    text = card.read_text()
+    assert f"of {sum(p.numel() for p in bigger.parameters()):,} parameters, by me\n" in text
+    assert "My GPT has 2 layers" in text and "3 layers" not in text
+
+
+UNMARKED_CARD = """\
+---
+pipeline_tag: text-generation
+tags: [tinyllm]
+---
+# A TinyLM of 27,232 parameters
+
+Mine, above.
+
+A GPT with 2 layers of width 32, 4 attention heads, a vocabulary of 300 tokens and a window of 16. As exported, its \
+logits were within 1.4e-06 of the trained model's. Mine, after.
+
+After `pip install torch "safetensors[torch]"`, run this in the model's folder:
+
+```python
+from modeling_tinyllm import TinyLM
+
+model = TinyLM.from_pretrained(".")
+print(model.complete('My own prompt'))
+```
+
+`python modeling_tinyllm.py --help` lists the command line's options.
+"""
+
+
+@pytest.mark.parametrize("is_the_same_model", [True, False])
+def test_a_card_without_markers_is_refreshed_and_keeps_what_its_owner_wrote(export, model, is_the_same_model):
+    model.save_pretrained(export.out)
+    (export.out / "README.md").write_text(UNMARKED_CARD)
+    export(export.out if is_the_same_model else tiny(n_layer=3).state_dict(), "--force", "--transformers")
+    text = (export.out / "README.md").read_text()
+    assert all(own in text for own in ("Mine, above.", "Mine, after.", "My own prompt", "trust_remote_code"))
+    assert ("within 1.4e-06" in text) == ("with 2 layers" in text) == is_the_same_model
+
+
 def test_the_cards_install_line_brings_numpy(export, model):
     export(model.state_dict())
     assert 'pip install torch "safetensors[torch]"' in (export.out / "README.md").read_text()
