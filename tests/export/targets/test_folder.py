@@ -182,8 +182,8 @@ print(model.complete('My own prompt'))
 
 
 @pytest.mark.parametrize("is_the_same_model", [True, False])
-def test_a_card_without_markers_is_refreshed_and_keeps_what_its_owner_wrote(export, model, is_the_same_model):
-    model.save_pretrained(export.out)
+def test_a_card_without_markers_is_refreshed_and_keeps_what_its_owner_wrote(export, is_the_same_model):
+    tiny().save_pretrained(export.out)
     (export.out / "README.md").write_text(UNMARKED_CARD)
     export(export.out if is_the_same_model else tiny(n_layer=3).state_dict(), "--force", "--transformers")
     text = (export.out / "README.md").read_text()
