@@ -82,7 +82,7 @@ class Config:
     n_layer: int
     d_ff: int
     block_size: int
-    activation: str = switch({"gelu": 1, "relu": 1, "gelu_tanh": 1, "silu": 2})
+    activation: str = switch({"gelu": 1, "relu": 1, "gelu_tanh": 1, "silu": 2, "relu2": 3})
     final_norm: str = switch({"rmsnorm": 1, "layernorm": 1, "none": 2})
     tie_word_embeddings: bool = switch({True: 1, False: 1})
     head_bias: bool = switch({False: 1, True: 1})
@@ -93,6 +93,10 @@ class Config:
     gated_mlp: bool = switch({False: 1, True: 2})
     positions: str = switch({"learned": 1, "rope": 2})
     rope_theta: float = switch({10000.0: 1, (1, math.inf): 2})
+    n_kv_head: int | None = switch({None: 1, (1, math.inf): 3})  # None: n_head
+    head_size: int | None = switch({None: 1, (1, math.inf): 3})  # None: d_model / n_head
+    qk_norm: bool = switch({False: 1, True: 3})
+    logit_cap: float | None = switch({None: 1, (0.001, math.inf): 3})
 
     def __post_init__(self) -> None:
         for name in SIZES:
@@ -100,14 +104,29 @@ class Config:
             object.__setattr__(self, name, int(getattr(self, name)))  # a NumPy integer is not JSON
         for name, formats in SWITCHES.items():
             check_switch(name, getattr(self, name), *formats)
-        if self.d_model % self.n_head:
+        for name, usual in (("n_kv_head", self.n_head), ("head_size", self.d_model / self.n_head)):
+            if (value := getattr(self, name)) is not None:
+                check_integer(name, value, 1)
+                object.__setattr__(self, name, None if value == usual else int(value))  # so an older format may do
+        if self.n_head % (self.n_kv_head or 1):
+            raise ValueError(f"n_kv_head must divide n_head, and {self.n_kv_head} does not divide {self.n_head}")
+        if self.d_model % self.n_head and not self.head_size:
             raise ValueError(f"n_head must divide d_model, and {self.n_head} does not divide {self.d_model}")
-        if self.positions == "rope" and self.d_model // self.n_head % 2:
-            raise ValueError(f"rotary positions need an even head size, not {self.d_model // self.n_head}")
+        if self.positions == "rope" and self.d_head % 2:
+            raise ValueError(f"rotary positions need an even head size, not {self.d_head}")
         ends = as_list(self.eos_token_id)
         for token in ends:
             check_integer("eos_token_id", token, 0, self.vocab_size - 1)
         object.__setattr__(self, "eos_token_id", pack_ends(map(int, ends), self.vocab_size))
+
+    @property
+    def d_head(self) -> int:
+        return self.head_size or self.d_model // self.n_head
+
+    @property
+    def head_counts(self) -> list[int]:
+        """Of queries, keys and values."""
+        return [self.n_head, self.n_kv_head or self.n_head, self.n_kv_head or self.n_head]
 
     @property
     def format_version(self) -> int:
@@ -133,7 +152,11 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")  # a function: torch's fused layer mistakes nn.GELU("tanh") for exact GELU
 
 
-ACTIVATIONS: dict[str, Function] = {"gelu": F.gelu, "relu": F.relu, "gelu_tanh": gelu_tanh, "silu": F.silu}
+def relu2(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+ACTIVATIONS: dict[str, Function] = {f.__name__: f for f in (F.gelu, F.relu, gelu_tanh, F.silu, relu2)}
 
 
 class Network(nn.Module):
@@ -159,7 +182,7 @@ class Network(nn.Module):
         self.tok = nn.Embedding(vocab_size, d_model)
         self.pos: Any = nn.Embedding(block_size, d_model) if config.positions == "learned" else None
         self.drop = nn.Dropout(dropout)
-        norm = None if config.final_norm == "none" else make_norm(config.final_norm, config)
+        norm = None if config.final_norm == "none" else make_norm(config.final_norm, config, d_model)
         self.blocks = nn.TransformerEncoder(Layer(config, dropout), n_layer, norm, enable_nested_tensor=False)
         self.head = nn.Linear(d_model, vocab_size, bias=config.head_bias)
         if config.tie_word_embeddings:
@@ -189,7 +212,8 @@ class Network(nn.Module):
             x = x + self.pos(torch.arange(T, device=ids.device))
         x = self.drop(x)
         x = self.blocks(x, mask=make_causal_mask(T, x), is_causal=True)
-        return self.head(x)
+        logits = self.head(x)
+        return cap_logits(logits, self.config.logit_cap) if self.config.logit_cap else logits
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Mean cross-entropy of logits (B, T, vocab_size) against targets (B, T). A target of -100 is skipped."""
@@ -203,13 +227,13 @@ class Layer(nn.TransformerEncoderLayer):
 
     def __init__(self, config: Config, dropout: float) -> None:
         activation = ACTIVATIONS[config.activation]
-        super().__init__(config.d_model, config.n_head, config.d_ff, dropout, activation, batch_first=True)
+        n_head = 1 if config.head_size else config.n_head  # torch's must divide the width
+        super().__init__(config.d_model, n_head, config.d_ff, dropout, activation, batch_first=True)
         self.norm_first = config.norm_first
-        self.norm1 = make_norm(config.norm, config)
-        self.norm2 = make_norm(config.norm, config)
+        self.norm1 = make_norm(config.norm, config, config.d_model)
+        self.norm2 = make_norm(config.norm, config, config.d_model)
         self.self_attn.__class__ = Attention  # a new one would draw its weights again, and change what a seed gives
-        if config.positions == "rope":
-            self.self_attn.rope_theta = config.rope_theta  # type: ignore[assignment]
+        self.self_attn.configure(config)  # type: ignore[operator]
         if config.gated_mlp:
             self.linear1 = nn.Linear(config.d_model, 2 * config.d_ff)
             self.activation = Gated(activation)
@@ -218,7 +242,7 @@ class Layer(nn.TransformerEncoderLayer):
     def activation_relu_or_gelu(self) -> int:
         """Unless this is 0, torch evaluates in one fused call, which skips wrapped parts and ignores autocast."""
         parts = (self.self_attn, self.self_attn.out_proj, self.linear1, self.linear2, self.norm1, self.norm2)
-        if not all(is_plain(part) for part in parts) or self.self_attn.rope_theta:
+        if not all(is_plain(part) for part in parts) or not self.self_attn.is_torchs:
             return 0
         if not torch.compiler.is_compiling() and torch.is_autocast_enabled("cpu"):
             return 0
@@ -233,20 +257,40 @@ class Attention(nn.MultiheadAttention):
     """Torch's attention where that is right. It never calls `out_proj`, so it would skip an adapter there."""
 
     rope_theta: float | None = None
+    head_counts: list[int] | None = None
+
+    def configure(self, config: Config) -> None:
+        if config.positions == "rope":
+            self.rope_theta = config.rope_theta
+        if config.n_kv_head or config.head_size or config.qk_norm:
+            self.head_counts = config.head_counts
+            self.num_heads, self.head_dim = config.n_head, config.d_head
+            in_proj = nn.Linear(config.d_model, sum(config.head_counts) * config.d_head)
+            self.in_proj_weight, self.in_proj_bias = in_proj.weight, in_proj.bias  # type: ignore[assignment]
+            self.out_proj = nn.Linear(config.n_head * config.d_head, config.d_model)  # type: ignore[assignment]
+        if config.qk_norm:
+            self.q_norm = make_norm("rmsnorm", config, config.d_head)
+            self.k_norm = make_norm("rmsnorm", config, config.d_head)
+
+    @property
+    def is_torchs(self) -> bool:
+        return not (self.rope_theta or self.head_counts)
 
     def forward(self, query: Tensor, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        if is_plain(self.out_proj) and not self.rope_theta and not query.is_mps:
+        if is_plain(self.out_proj) and self.is_torchs and not query.is_mps:
             return super().forward(query, *args, **options)
         if not options.get("is_causal") or options.get("key_padding_mask") is not None:
             raise ValueError("this attention takes only the causal mask: call the model, and pad on the right")
         B, T, _ = query.shape
         qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias)
-        q, k, v = split_heads(qkv, B, T, self.num_heads)
+        q, k, v = split_heads(qkv, B, T, self.head_counts or [self.num_heads] * 3)
+        if hasattr(self, "q_norm"):
+            q, k = self.q_norm(q), self.k_norm(k)
         if self.rope_theta:
             rotate = make_rotation(torch.arange(T, device=q.device), self.head_dim, self.rope_theta)
             q, k = rotate(q), rotate(k)
         mixed = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
-        return self.out_proj(mixed.flatten(2)), None
+        return self.out_proj(mixed), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -260,16 +304,16 @@ class Gated:
         return self.activation(gate) * up
 
 
-def make_norm(kind: str, config: Config) -> Any:
+def make_norm(kind: str, config: Config, width: int) -> Any:
     usual = 1e-5 if kind == "layernorm" else torch.finfo(torch.float32).eps  # whatever the model is cast to
     epsilon = usual if config.norm_eps is None else config.norm_eps
-    return nn.LayerNorm(config.d_model, epsilon) if kind == "layernorm" else nn.RMSNorm(config.d_model, epsilon)
+    return nn.LayerNorm(width, epsilon) if kind == "layernorm" else nn.RMSNorm(width, epsilon)
 
 
-def split_heads(qkv: Tensor, B: int, T: int, n_head: int) -> Sequence[Tensor]:
+def split_heads(qkv: Tensor, B: int, T: int, head_counts: list[int]) -> Sequence[Tensor]:
     """Queries, keys and values, each (B, head, T, head size)."""
-    heads = qkv.view(B, T, 3 * n_head, -1).transpose(1, 2)
-    return heads.split_with_sizes([n_head] * 3, 1)
+    heads = qkv.view(B, T, sum(head_counts), -1).transpose(1, 2)
+    return heads.split_with_sizes(head_counts, 1)
 
 
 def make_rotation(positions: Tensor, head_size: int, theta: float) -> Function:
@@ -280,20 +324,29 @@ def make_rotation(positions: Tensor, head_size: int, theta: float) -> Function:
     return lambda x: (x * cos + x.roll(head_size // 2, -1) * sin).to(x.dtype)
 
 
+def cap_logits(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits / cap)
+
+
 def make_causal_mask(T: int, like: Tensor) -> Tensor:
     return like.new_full((T, T), -math.inf).triu(1)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
-    """Queries, keys and values to (B, T, head, head size). Without a mask it is causal."""
+    """Queries, keys and values to (B, T, n_head * head size). Without a mask it is causal."""
+    B, n_head, T, size = q.shape
     is_causal = mask is None
-    if q.shape[2] == 1:  # the newest token sees all
+    if T == 1:  # the newest token sees all, and heads that share keys can ask as if they were tokens
         is_causal = False
+        q = q.view(B, k.shape[1], -1, size) if k.shape[1] < n_head else q
+    elif k.shape[1] < n_head:
+        k, v = (part.repeat_interleave(n_head // k.shape[1], 1) for part in (k, v))
     if q.is_mps:  # some releases are wrong there on views, and with is_causal in half precision
         q, k, v = (part.contiguous() for part in (q, k, v))
-        mask = make_causal_mask(q.size(2), q) if is_causal else mask
+        mask = make_causal_mask(T, q) if is_causal else mask
         is_causal = False
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
+    return mixed.reshape(B, 1, -1) if T == 1 else mixed.transpose(1, 2).flatten(2)
 
 
 # ==== 3. Inference: the same network, written once for every back end ====
@@ -308,6 +361,8 @@ class Block(NamedTuple):
     norm2: Any
     up: Any
     down: Any
+    q_norm: Any
+    k_norm: Any
 
 
 class Parts:
@@ -321,7 +376,8 @@ class Parts:
         for layer in model.blocks.layers:
             attention = layer.self_attn  # which holds the weights of the queries, keys and values itself
             modules = (layer.norm1, attention, attention.out_proj, layer.norm2, layer.linear1, layer.linear2)
-            self.blocks.append(Block(*map(prepare, modules)))
+            head_norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+            self.blocks.append(Block(*(module and prepare(module) for module in (*modules, *head_norms))))
         self.norm = model.blocks.norm and prepare(model.blocks.norm)
         self.head = prepare(model.head)
 
@@ -338,6 +394,7 @@ class Backend:
     halve: Callable[..., Any]
     activate: Callable[..., Any]
     add: Callable[..., Any]
+    cap: Callable[..., Any]
 
     def __init__(self, parts: Parts, positions: Any) -> None:
         self.parts = parts
@@ -350,7 +407,8 @@ class Backend:
             x = self.run_block(layer, block, x)
         if self.config.final_norm != "none":
             x = self.norm(self.parts.norm, x)
-        return self.linear(self.parts.head, x)  # (B, T, vocab_size)
+        logits = self.linear(self.parts.head, x)  # (B, T, vocab_size)
+        return self.cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
 
     def embed(self, ids: Any) -> Any:
         x = self.lookup(self.parts.tok, ids)
@@ -368,11 +426,13 @@ class Backend:
         return x
 
     def run_attention(self, layer: int, block: Block, x: Any) -> Any:
-        qkv = self.linear(block.qkv, x)  # (B, T, 3 * d_model)
+        qkv = self.linear(block.qkv, x)
         q, k, v = self.split_heads(qkv)  # each (B, head, T, head size)
+        if self.config.qk_norm:
+            q, k = self.norm(block.q_norm, q), self.norm(block.k_norm, k)
         if self.config.positions == "rope":
             q, k = self.rotate(q), self.rotate(k)
-        mixed = self.attend(layer, q, k, v)  # (B, T, d_model)
+        mixed = self.attend(layer, q, k, v)  # (B, T, n_head * head size)
         return self.linear(block.out, mixed)
 
     def run_mlp(self, block: Block, x: Any) -> Any:
@@ -394,7 +454,7 @@ class TorchBackend(Backend):
         self.keep = keep
         self.activate = ACTIVATIONS[self.config.activation]
         if self.config.positions == "rope":
-            self.rotate = make_rotation(positions, self.config.d_model // self.config.n_head, self.config.rope_theta)
+            self.rotate = make_rotation(positions, self.config.d_head, self.config.rope_theta)
 
     def embed(self, ids: Tensor) -> Tensor:
         x = super().embed(ids)
@@ -404,15 +464,16 @@ class TorchBackend(Backend):
         return kernel(x)
 
     lookup = norm = linear
+    cap = staticmethod(cap_logits)
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         B, T = self.positions.shape
-        return split_heads(qkv, B, T, self.config.n_head)
+        return split_heads(qkv, B, T, self.config.head_counts)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.cache:
             k, v = self.cache.update(layer, k, v)
-        mixed = attend(q, k, v, self.cache.mask if self.cache else None).reshape(-1, self.config.d_model)
+        mixed = attend(q, k, v, self.cache.mask if self.cache else None).flatten(0, 1)
         return mixed[self.keep] if self.keep is not None and layer == len(self.parts.blocks) - 1 else mixed
 
     def halve(self, x: Tensor) -> Sequence[Tensor]:
@@ -466,7 +527,7 @@ class Cache:
 
 def allocate_store(model: Network, rows: int, length: int) -> Tensor:
     config = model.config
-    shape = (len(model.blocks.layers), 2, rows, config.n_head, length, config.d_model // config.n_head)
+    shape = (len(model.blocks.layers), 2, rows, config.head_counts[1], length, config.d_head)
     return model.tok.weight.new_zeros(shape, dtype=choose_dtype(model.tok.weight))
 
 
@@ -915,7 +976,7 @@ class TinyLM(Network):
 
     def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
-        budget = 2**26 // (2 * self.config.n_layer * self.config.d_model)
+        budget = 2**26 // (self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head)
         for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
             yield from generate_tokens(self._choose_step(group, sampler), group, sampler, details)
 

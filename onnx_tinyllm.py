@@ -82,6 +82,7 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "gelu": lambda x: x.graph.op("Gelu", x, approximate="none"),
     "gelu_tanh": lambda x: x.graph.op("Gelu", x, approximate="tanh"),
     "relu": lambda x: x.graph.op("Relu", x),
+    "relu2": lambda x: x * x.graph.op("Relu", x),
     "silu": lambda x: x * x.graph.op("Sigmoid", x),
 }
 
@@ -98,7 +99,8 @@ class Graph(Backend):
         check_support(model.config)
         super().__init__(Parts(model), positions=None)  # a subclass names its own inputs
         self.block_size = model.block_size
-        self.head_size = self.config.d_model // self.config.n_head
+        self.head_size = self.config.d_head
+        self.n_kv_head = self.config.head_counts[1]
         self.nodes: list[Any] = []
         self.constants: dict[str, Array] = {}
         self.inputs: list[Any] = []
@@ -137,8 +139,11 @@ class Graph(Backend):
     def norm(self, module: Any, x: Value) -> Value:
         if isinstance(module, nn.LayerNorm):
             return self.op("LayerNormalization", x, module.weight, module.bias, epsilon=float(module.eps))
+        return self.rms_norm(x, to_array(module.weight), float(module.eps))
+
+    def rms_norm(self, x: Value, gain: Array, epsilon: float) -> Value:
         mean_square = self.op("ReduceMean", self.op("Pow", x, 2.0), [-1])
-        return self.op("Div", x, self.op("Sqrt", mean_square + float(module.eps))) * module.weight
+        return self.op("Div", x, self.op("Sqrt", mean_square + epsilon)) * gain
 
     def linear(self, module: nn.Module, x: Value) -> Value:
         weight, bias = map(to_array, get_weight_and_bias(module))
@@ -146,8 +151,11 @@ class Graph(Backend):
         return y + bias if bias.any() else y
 
     def halve(self, x: Value) -> list[Value]:
-        names = (f"gate{len(self.nodes)}", f"up{len(self.nodes)}")
-        self.op("Split", x, names=names, axis=-1, num_outputs=2)
+        return self.split(x, [self.config.d_ff] * 2, axis=-1)
+
+    def split(self, x: Value, sizes: list[int], axis: int) -> list[Value]:
+        names = tuple(f"part{len(self.nodes)}_{n}" for n in range(len(sizes)))
+        self.op("Split", x, sizes, names=names, axis=axis)
         return [self.make_value(name) for name in names]
 
     def activate(self, x: Value) -> Value:
@@ -155,6 +163,9 @@ class Graph(Backend):
 
     def add(self, x: Value, branch: Value) -> Value:
         return x + branch
+
+    def cap(self, logits: Value, cap: float) -> Value:
+        return self.op("Tanh", self.op("Div", logits, float(cap))) * float(cap)
 
     def make_rotary_tables(self) -> tuple[Array, Array]:
         """The cosines and the sines, (position, head size / 2): what a rotation makes of 1 paired with 0."""
@@ -222,14 +233,25 @@ class FastGraph(Graph):
         }
         self.op("If", self.input("scoring", np.bool_, 1), names=(self.output("scores", 1, "scored", 1),), **branches)
 
-    def split_heads(self, qkv: Value) -> tuple[Value, None, None]:
-        return qkv, None, None  # the attention kernel takes the three as one
+    def split_heads(self, qkv: Value) -> list[Any]:
+        """The attention kernel splits the heads itself, and takes all three as one unless a norm comes between."""
+        if not self.config.qk_norm:
+            return [qkv, None, None]
+        return self.split(qkv, [count * self.padded_size for count in self.config.head_counts], axis=-1)
+
+    def norm(self, module: Any, x: Value) -> Value:
+        if not any(module is block.q_norm or module is block.k_norm for block in self.parts.blocks):
+            return super().norm(module, x)
+        share = self.head_size / self.padded_size  # the zeros thin the mean
+        gain = self.pad_heads(to_array(module.weight)) * share**0.5
+        heads = self.op("Reshape", x, [0, 0, -1, self.padded_size])
+        return self.op("Reshape", self.rms_norm(heads, gain, module.eps * share), [0, 0, -1])
 
     def rotate(self, x: Any) -> Any:
-        return x  # and rotates them
+        return x  # the attention kernel does
 
     def attend(self, layer: int, q: Value, k: Any, v: Any) -> Value:
-        shape = ("B", self.config.n_head, "room", self.padded_size)
+        shape = ("B", self.n_kv_head, "room", self.padded_size)
         past = [self.input(f"past{2 * layer + n}", np.float32, *shape) for n in range(2)]
         present = [self.output(f"present{2 * layer + n}", *shape) for n in range(2)]
         mixed = self.op(
@@ -237,7 +259,7 @@ class FastGraph(Graph):
             *(q, k, v, *past, self.ends, self.length, *self.rotary, None, None, self.sink),
             names=(f"mixed{layer}", *present),
             num_heads=self.config.n_head,
-            kv_num_heads=self.config.n_head,
+            kv_num_heads=self.n_kv_head,
             scale=self.head_size**-0.5,
             do_rotary=self.is_rotary,
         )
@@ -387,7 +409,7 @@ class Session:
             check_range(name, parameter, torch.float32)  # int8 would turn NaN into a number
         with torch.device("cpu"):  # whatever the default is
             graph = FastGraph(model, precision)
-        self.store_shape = (len(model.blocks.layers), 2, model.config.n_head, graph.padded_size)
+        self.store_shape = (len(model.blocks.layers), 2, graph.n_kv_head, graph.padded_size)
         self.vocab_size = model.config.vocab_size
         large = {name: value for name, value in graph.constants.items() if value.size > 1024}
         values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(value) for name, value in large.items()}

@@ -23,6 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--attention-scale", choices=SCALES, help="whose root divides the scores, for the layout of Karpathy's video")
     add("--sample-text", metavar="FILE", help="measure or confirm what the tensors do not show, on this text")
     add("--weights", metavar="NAME", help="which of several sets of weights to take, such as ema")
+    add("--block-size", type=int, metavar="N", help="a shorter window than the checkpoint records")
     add("--dtype", choices=DTYPES, default="float32", help="the precision on disk")
     add("--eos-token", metavar="TEXT", help="the token that ends a text, if it has an unusual name")
     add("--chat-template", metavar="FILE", help="a Hugging Face chat template (default: the tokenizer's own)")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from modeling_tinyllm import TinyLM, assemble_model, infer_config
@@ -13,11 +14,15 @@ OUTER = {"tok": "tok.", "pos": "pos.", "final_norm": "blocks.norm.", "head": "he
 INNER = {
     "norm1": "norm1.",
     "qkv": "self_attn.in_proj_",
+    "q_norm": "self_attn.q_norm.",
+    "k_norm": "self_attn.k_norm.",
     "out": "self_attn.out_proj.",
     "norm2": "norm2.",
     "up": "linear1.",
     "down": "linear2.",
 }
+
+USUAL_EPSILONS = {"layernorm": 1e-5, "rmsnorm": torch.finfo(torch.float32).eps}
 
 Scale = float | Tensor  # a number, or one for each row
 
@@ -33,9 +38,19 @@ class Part(NamedTuple):
 Parts = dict[tuple[int | None, str], Part]  # by the block's number, if it is in one, and the role
 
 
+class Norm(NamedTuple):
+    kind: str
+    epsilon: float
+    factor: float = 1.0  # on the gain: a hand-written norm may use the unbiased variance
+
+    def apply(self, x: Tensor) -> Tensor:
+        function: Any = F.layer_norm if self.kind == "layernorm" else F.rms_norm
+        return function(x, x.shape[-1:], eps=self.epsilon) * self.factor
+
+
 @dataclass(frozen=True)
 class Heads:
-    """`queries`, `keys` and `values` say which of their rows each of ours is."""
+    """`queries`, `keys` and `values` say which of their rows each head's channels are. Heads may share the last two."""
 
     n_head: int
     queries: Tensor
@@ -47,18 +62,32 @@ class Heads:
     def head_size(self) -> int:
         return len(self.queries) // self.n_head
 
-    def arrange(self, theirs: Tensor) -> Tensor:
+    @property
+    def n_kv_head(self) -> int:
+        """How many are stored: one for each run of heads that share them, if the runs are equally long."""
+        rows = torch.cat([self.keys.view(self.n_head, -1), self.values.view(self.n_head, -1)], 1)
+        _, runs = rows.unique_consecutive(dim=0, return_counts=True)
+        return len(runs) if (runs == runs[0]).all() else self.n_head
+
+    def arrange(self, theirs: Tensor, query_scale: float = 1, key_scale: float = 1) -> Tensor:
         """A matrix or a bias of theirs as ours."""
-        rows = torch.cat([self.queries, self.keys, self.values])
-        if self.scale == 1 and rows.equal(torch.arange(len(rows))):
+        keys, values = (own.view(self.n_kv_head, -1)[:, : self.head_size].flatten() for own in (self.keys, self.values))
+        rows = torch.cat([self.queries, keys, values])
+        if query_scale == key_scale == 1 and rows.equal(torch.arange(len(rows))):
             return theirs
         if len(theirs) != rows.max() + 1:
             raise ValueError(f"one block has {len(theirs)} queries, keys and values, and the first {rows.max() + 1}")
         ours = theirs[rows]
-        if self.scale != 1:
+        if query_scale != 1 or key_scale != 1:
             ours = ours.float()
-            ours[: len(self.queries)] *= self.scale
+            ours[: len(self.queries)] *= query_scale
+            ours[len(self.queries) : -len(values)] *= key_scale
         return ours
+
+    def arrange_gain(self, theirs: Tensor) -> Tensor:
+        """A head's channels in our order."""
+        order = self.queries[: self.head_size].argsort().argsort()
+        return theirs[order] if theirs.shape == order.shape else theirs
 
 
 @dataclass(frozen=True)
@@ -67,10 +96,16 @@ class Recipe:
     switches: dict[str, Any]  # Config's fields, where shapes do not show them
     scales: dict[str, float] = field(default_factory=dict)  # by role, in every block. A norm's is on its gain alone
     gate_and_up: Tensor | None = None  # which of their rows each of ours is, in a gated MLP
+    embedding_norm: Norm | None = None  # its parameters, if any, have the role "embedding_norm"
+    qk_epsilon: float | None = None  # of the norm on queries and keys, if it is not the other norms'
     fills_biases: bool = True  # with zeros; otherwise a missing one is an error
+    fills_gains: bool = True  # with ones, likewise
 
 
 def make_model(parts: Parts, recipe: Recipe) -> TinyLM:
+    parts = fold_embedding_norm(parts, recipe)
+    if recipe.fills_gains:
+        parts = list_bare_norms(parts, recipe) | parts
     state = {}
     for (block, role), part in parts.items():
         name = OUTER[role] if block is None else f"blocks.layers.{block}.{INNER[role]}"
@@ -81,20 +116,58 @@ def make_model(parts: Parts, recipe: Recipe) -> TinyLM:
         for end, tensor in tensors.items():
             if tensor is not None:
                 state[name + end] = fold(tensor, role, 1 if end == "bias" and "norm" in role else scale, recipe)
-    return assemble_model(TinyLM, state, infer_config(state, recipe.switches | {"n_head": recipe.heads.n_head}))
+    heads = recipe.heads
+    sizes = {"n_head": heads.n_head, "n_kv_head": heads.n_kv_head, "head_size": heads.head_size}
+    return assemble_model(TinyLM, state, infer_config(state, recipe.switches | sizes))
+
+
+def fold_embedding_norm(parts: Parts, recipe: Recipe) -> Parts:
+    """Where no positions are added first, it makes a new table. A tied head keeps the old one."""
+    if not recipe.embedding_norm:
+        return parts
+    parts = dict(parts)
+    table = parts[None, "tok"].weight
+    gain, bias, _ = parts.pop((None, "embedding_norm"), Part(1))
+    scale = recipe.scales.get("tok", 1)
+    normed = recipe.embedding_norm.apply(table.float() * scale) * gain + (0 if bias is None else bias)
+    parts[None, "tok"] = Part(normed, scale=1 / scale)  # it has had its scale
+    parts.setdefault((None, "head"), Part(table))
+    return parts
+
+
+def list_bare_norms(parts: Parts, recipe: Recipe) -> Parts:
+    width = parts[None, "tok"].weight.size(1)
+    sizes = {"norm1": width, "norm2": width}
+    if recipe.switches["qk_norm"]:
+        sizes |= {"q_norm": recipe.heads.head_size, "k_norm": recipe.heads.head_size}
+    blocks = [block for block, role in parts if role == "qkv"]
+    norms: Parts = {(block, role): Part(torch.ones(size)) for block in blocks for role, size in sizes.items()}
+    if recipe.switches["final_norm"] != "none":
+        norms[None, "final_norm"] = Part(torch.ones(width))
+    return norms
 
 
 def needs_bias(role: str, recipe: Recipe) -> bool:
-    if "norm" in role:
+    if role in ("norm1", "norm2", "final_norm"):
         return recipe.switches["final_norm" if role in OUTER else "norm"] == "layernorm"
-    return role in INNER
+    return role in ("qkv", "out", "up", "down")
 
 
 def fold(tensor: Tensor, role: str, scale: Scale, recipe: Recipe) -> Tensor:
-    if role == "qkv":
-        tensor = recipe.heads.arrange(tensor)
-    if role == "up" and recipe.gate_and_up is not None:
+    heads = recipe.heads
+    if role in ("tok", "head"):  # the logits may leave out the table's padding
+        tensor = tensor[: recipe.switches.get("vocab_size")]
+    elif role == "up" and recipe.gate_and_up is not None:
         tensor = tensor[recipe.gate_and_up]
+    elif role == "qkv" and not recipe.switches["qk_norm"]:
+        tensor = heads.arrange(tensor, heads.scale)
+    elif role == "qkv":  # the norm takes any scale out again, so one can make up for another epsilon
+        ours = recipe.switches["norm_eps"] or USUAL_EPSILONS["rmsnorm"]
+        growth = (ours / (recipe.qk_epsilon or ours)) ** 0.5
+        tensor = heads.arrange(tensor, growth, growth)
+    elif role in ("q_norm", "k_norm"):
+        tensor = heads.arrange_gain(tensor)
+        scale = heads.scale if role == "q_norm" else 1
     if isinstance(scale, Tensor):
         return tensor * (scale[:, None] if tensor.dim() == 2 else scale)
     return tensor if scale == 1 else tensor * scale
@@ -102,6 +175,16 @@ def fold(tensor: Tensor, role: str, scale: Scale, recipe: Recipe) -> Tensor:
 
 def pair_halves(rows: Tensor, head_size: int) -> Tensor:
     """Queries or keys whose rotary pairs are neighbours, reordered so that the pairs lie half a head apart."""
+    check_even(head_size)
+    return rows.view(-1, head_size // 2, 2).transpose(1, 2).flatten()
+
+
+def swap_halves(rows: Tensor, head_size: int) -> Tensor:
+    """Queries or keys whose rotary pairs turn the other way, reordered so that they turn ours."""
+    check_even(head_size)
+    return rows.view(-1, 2, head_size // 2).flip(1).flatten()
+
+
+def check_even(head_size: int) -> None:
     if head_size % 2:
         raise ValueError(f"rotary positions need an even head size, not {head_size}")
-    return rows.view(-1, head_size // 2, 2).transpose(1, 2).flatten()

@@ -50,8 +50,8 @@ class Options:
     attention_scale: str | None
     sample_text: AnyPath | None
     weights: str | None
-    block_size: int | None  # this and the next are for a live model
-    logits: Callable[[Tensor], Any] | None
+    block_size: int | None
+    logits: Callable[[Tensor], Any] | None  # for a live model
     dtype: str
     license: str | None
     transformers: bool

@@ -70,7 +70,7 @@ def find_model(source: Any, out: Path, options: Options, default_device: torch.d
         return examine_module(source, options, default_device), destination
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
-    check_unused(options, ("block_size", "logits"), "a live model")
+    check_unused(options, ("logits",), "a live model")
     checkpoint = read_source(fetch_source(source), options.trust_checkpoint)
     destination = Destination(out, checkpoint.files, options)
     destination.check_room()

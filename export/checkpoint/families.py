@@ -2,18 +2,38 @@
 
 from typing import Any
 
+import torch
+
 from modeling_tinyllm import Sources, find_claims, look_up
 
 # What transformers takes for a key that a config.json leaves out, where shapes and the layouts do not say it.
 TRANSFORMERS_DEFAULTS = {
     "gpt2": {"n_head": 12, "eos_token_id": 50256},
     "llama": {"num_attention_heads": 32, "max_position_embeddings": 2048, "eos_token_id": 2},
+    "mistral": {"num_attention_heads": 32, "max_position_embeddings": 131072, "eos_token_id": 2},
+    "qwen2": {"num_attention_heads": 32, "max_position_embeddings": 32768},
+    "qwen3": {"num_attention_heads": 32, "max_position_embeddings": 32768},
+    "nanochat": {"num_attention_heads": 6, "max_position_embeddings": 2048, "eos_token_id": 1},
 }
+LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+NANOCHAT_STYLE = {"gated_mlp": False, "qk_norm": True}
+SLIDING_WINDOW = 4096  # the default, where a family has one
 
 
 def add_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    defaults = TRANSFORMERS_DEFAULTS[config["model_type"]]
-    return {key: value for key, value in defaults.items() if not find_claims(key, {"": config})} | config
+    """Its `sliding_window` stays only if some block uses it."""
+    family = config["model_type"]
+    defaults = TRANSFORMERS_DEFAULTS.get(family, {})
+    config = {key: value for key, value in defaults.items() if not find_claims(key, {"": config})} | config
+    if family == "nanochat":
+        config.setdefault("final_logit_softcapping", 15.0)
+    slides = family == "mistral" or family not in TRANSFORMERS_DEFAULTS and "sliding_window" in config
+    if config.get("use_sliding_window") is not None:
+        has_late_layers = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 32)
+        slides = config["use_sliding_window"] and (has_late_layers or bool(config.get("layer_types")))
+    if family != "mistral" and isinstance(config.get("layer_types"), list):
+        slides = slides and "sliding_attention" in config["layer_types"]
+    return config | {"sliding_window": config.get("sliding_window", SLIDING_WINDOW) if slides else None}
 
 
 def require_setting(sources: Sources, name: str, default: Any = None) -> Any:
@@ -40,19 +60,32 @@ def read_gpt2_switches(sources: Sources) -> dict[str, Any]:
 
 def read_llama_switches(sources: Sources) -> dict[str, Any]:
     """The defaults are transformers'."""
+    family = require_setting(sources, "model_type", "llama")
+    if family not in LLAMA_TYPES:
+        raise ValueError(f"the checkpoint has model_type {family!r}, which TinyLM cannot reproduce")
     window = require_setting(sources, "max_position_embeddings")
-    for where, settings in sources.items():
-        if where.endswith(("rope_scaling", "rope_parameters")):
-            kind = settings.get("rope_type", settings.get("type", "default"))
-            if kind != "default":
-                raise ValueError(f"{where} asks for {kind!r} rope scaling, which TinyLM cannot reproduce")
-    check_fixed(sources, {"model_type": "llama", "partial_rotary_factor": 1})
-    return read_llama_style(sources, window, usual_epsilon=1e-6)
+    return read_llama_style(sources, window, usual_epsilon=1e-6) | {"qk_norm": family == "qwen3"}
+
+
+def read_nanochat_switches(sources: Sources) -> dict[str, Any]:
+    """Its own files record sizes alone; all else is as its code had it in 2025."""
+    if not find_claims("sequence_len", sources):  # modded-nanogpt has the same names, and computes otherwise
+        raise ValueError(
+            "these names are nanochat's, but its meta_STEP.json is not beside model_STEP.pt: put it there. "
+            "For another project with these names, export the live model"
+        )
+    switches = read_llama_style(sources, look_up("sequence_len", sources), torch.finfo(torch.float32).eps)
+    return switches | NANOCHAT_STYLE | {"logit_cap": 15.0, "tie_word_embeddings": False}
+
+
+def read_transformers_nanochat_switches(sources: Sources) -> dict[str, Any]:
+    check_fixed(sources, {"model_type": "nanochat"})
+    switches = read_llama_style(sources, require_setting(sources, "max_position_embeddings"), usual_epsilon=1e-6)
+    return switches | NANOCHAT_STYLE | {"logit_cap": look_up("final_logit_softcapping", sources)}
 
 
 def read_llama2c_switches(sources: Sources) -> dict[str, Any]:
     sources = {where: settings for where, settings in sources.items() if "init_from" not in settings}
-    check_fixed(sources, {"use_scaled_rope": False})
     return read_llama_style(sources, require_setting(sources, "max_seq_len"), usual_epsilon=1e-5)
 
 

@@ -1,7 +1,9 @@
 """Read a checkpoint file or folder: its sets of tensors, and what it says about the model."""
 
+import contextlib
+import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -28,10 +30,12 @@ from .llama2c import read_llama2c
 from .plain import find_tensor_sets, make_plain
 from .settings import read_settings
 from .standins import open_inertly
+from .survey import check_expressible
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
-HUB_PICKLES = ("pytorch_model*.bin*",)  # fetched only where there are no safetensors
+HUB_PICKLES = ("pytorch_model*.bin*", "model_*.pt", "meta_*.json")  # fetched only where there are no safetensors
+NANOCHAT_FILE = re.compile(r"model_(\d{6,})\.pt")  # with its settings in meta_ and the same step
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
 MERGE_FIRST = "Where you trained it, merge it into its base model (peft's merge_and_unload) and export the result"
 
@@ -83,13 +87,13 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
         return Checkpoint(
             files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer, generation=generation
         )
-    if model_type not in (None, "tinyllm", *TRANSFORMERS_DEFAULTS):
-        raise ValueError(
-            f"{folder} holds a {model_type!r} model; only {', '.join(TRANSFORMERS_DEFAULTS)} and our own convert"
-        )
-
-    if model_type in TRANSFORMERS_DEFAULTS:
+    if model_type not in (None, "tinyllm"):
         settings["config.json"] = add_defaults(settings["config.json"])
+    if model_type not in (None, "tinyllm", *TRANSFORMERS_DEFAULTS):
+        check_expressible(list_tensor_names(files), read_settings(settings), block_size=None)
+        known = f"only {', '.join(TRANSFORMERS_DEFAULTS)} and our own convert from files"
+        raise ValueError(f"{folder} holds a {model_type!r} model; {known}. Load it, and export the live model")
+
     parts = [read_file(file, trust) for file in files]
     sets: dict[str, dict[str, Tensor]] = {}
     for part in parts:
@@ -102,6 +106,13 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
     return replace(parts[0], files=files + setting_files, tensor_sets=sets, settings=sources, generation=generation)
 
 
+def list_tensor_names(files: list[Path]) -> Iterator[str]:
+    """As far as that takes no reading of tensors."""
+    for path in files:
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+            yield from file.keys()
+
+
 def list_weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read: one, or the shards that an index names."""
     for name in WEIGHT_FILES:
@@ -112,6 +123,8 @@ def list_weight_files(folder: Path) -> list[Path]:
             if not shards or not isinstance(shards, dict):
                 raise ValueError(f"{index} has no weight_map: download it again")
             return [folder / shard for shard in sorted(set(map(str, shards.values())))]
+    if steps := sorted(path for path in folder.iterdir() if NANOCHAT_FILE.fullmatch(path.name)):
+        return steps[-1:]
     raise FileNotFoundError(f"{folder} has no {' or '.join(WEIGHT_FILES)}: name the checkpoint file itself")
 
 
@@ -137,7 +150,11 @@ def read_file(path: Path, trust: bool) -> Checkpoint:
         if where.rpartition(".")[2] not in VOCABULARY_KEYS:
             vocabularies |= {f"{key} in {where}": place[key] for key in VOCABULARY_KEYS if key in place}
     other_keys = [str(key) for key, value in content.items() if not isinstance(value, Tensor)]
-    return Checkpoint([path], sets, read_settings(content), vocabularies, None, other_keys, replaced)
+    settings = read_settings(content)
+    step = NANOCHAT_FILE.fullmatch(path.name)
+    if step and (meta := path.with_name(f"meta_{step[1]}.json")).exists():
+        settings |= read_settings({meta.name: read_json(meta).get("model_config", {})})
+    return Checkpoint([path], sets, settings, vocabularies, None, other_keys, replaced)
 
 
 def explain_no_state_dict(path: Path, content: Any) -> ValueError:

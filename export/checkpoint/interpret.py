@@ -1,25 +1,41 @@
 """From what a checkpoint holds, and the user's options, to a model and the facts about how it was found."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from modeling_tinyllm import Record, Sources, TinyLM, as_list, check_integer, find_switches, look_up, read_text
+from modeling_tinyllm import (
+    Record,
+    Sources,
+    TinyLM,
+    as_list,
+    check_agreement,
+    check_integer,
+    find_claims,
+    find_switches,
+    look_up,
+    read_text,
+)
 
-from ..convert import Heads, Recipe, make_model, pair_halves
+from ..convert import Heads, Norm, Part, Recipe, make_model
 from ..ends import Declared
 from ..found import Found
 from ..options import Options, name_option
 from ..tokenizers.find import find_checkpoints_tokenizer
 from .choices import CHOICES, Choices, check_known, find_recorded_choices, measure_choices
 from .files import Checkpoint
+from .layouts import NANOCHAT
 from .match import Match, find_match, has_head
 from .measure import encode_sample
+from .survey import check_expressible
 
 TOPICS = {"n_head": "heads", "activation": "activation", "attention_scale": "scale"}
 
 
 def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
+    names = [name for tensors in checkpoint.tensor_sets.values() for name in tensors]
+    check_expressible(names, checkpoint.settings, options.block_size)
     match = find_match(checkpoint.tensor_sets, options.weights, look_up("tie_word_embeddings", checkpoint.settings))
     layout = match.layout
     sources: Sources = {"you": {name: getattr(options, name) for name in CHOICES}, **checkpoint.settings}
@@ -27,8 +43,12 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     table = match.parts[None, "tok"].weight
     if table.dim() != 2:
         raise ValueError(f"the table of tokens has the shape {tuple(table.shape)}, and must be a matrix")
-    tokenizer, about_tokenizer = find_checkpoints_tokenizer(options, len(table), checkpoint)
     switches = find_switches(sources, match.has_final_bias)
+    if layout is NANOCHAT:  # whose logits leave out the table's padding
+        switches["vocab_size"] = look_up("vocab_size", sources, len(table))
+    if options.block_size:
+        match, switches = shorten_window(match, switches, options.block_size)
+    tokenizer, about_tokenizer = find_checkpoints_tokenizer(options, switches.get("vocab_size", len(table)), checkpoint)
 
     def build(choices: Choices) -> TinyLM:
         return make_model(match.parts, make_recipe(match, switches, choices))
@@ -40,10 +60,12 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
             ways = f"{name_option('tokenizer')} or {name_option('chars')}"
             raise ValueError(f"{name_option('sample_text')} needs a tokenizer: pass {ways}")
         ids = encode_sample(tokenizer, read_text(options.sample_text))
-        choices, measurements = measure_choices(choices, table.size(1), build, ids)
+        choices, measurements = measure_choices(choices, count_queries(match, switches), build, ids)
         facts["measured"] = "\n".join(measurement.tabulate() for measurement in measurements)
     check_known(choices)
     model = build({name: choice.value for name, choice in choices.items()})
+    if layout.may_group_keys:
+        check_agreement("head_dim", [*find_claims("head_dim", sources), (model.config.d_head, "the tensors")])
 
     facts["tokenizer"] = about_tokenizer
     facts |= {TOPICS[name]: f"{choice.value}, {choice.grounds}" for name, choice in choices.items()}
@@ -61,27 +83,52 @@ def make_recipe(match: Match, switches: dict[str, Any], choices: Choices) -> Rec
     n_head = choices["n_head"]
     check_integer("n_head", n_head, 1)
     scale = n_head**-0.5 if choices.get("attention_scale") == "width" else 1
-    queries, keys, values = order_rows(match, n_head)
+    queries, keys, values = order_rows(match, switches, n_head)
     heads = Heads(n_head, queries, keys, values, scale)
     switches = switches | {"activation": choices["activation"]}
-    return Recipe(heads, switches, fills_biases=match.layout.optional_biases and not match.has_uneven_biases)
+    layout = match.layout
+    return Recipe(
+        heads,
+        switches,
+        embedding_norm=Norm("rmsnorm", switches["norm_eps"]) if layout.has_bare_norms else None,
+        fills_biases=layout.optional_biases and not match.has_uneven_biases,
+        fills_gains=layout.has_bare_norms,
+    )
 
 
-def order_rows(match: Match, n_head: int) -> list[torch.Tensor]:
-    """Which of their rows our queries, keys and values are. Heads that share keys and values each get them."""
-    width = match.parts[None, "tok"].weight.size(1)
-    if not match.layout.may_group_keys or not match.projections:
-        return list(torch.arange(3 * width).chunk(3))
-    queries, keys, values = torch.arange(sum(match.projections)).split(match.projections)
-    if len(queries) != width:
-        raise ValueError(f"the head size is not the width over the head count: the queries are {len(queries), width}")
-    head_size = max(1, width // n_head)
-    if width % n_head or len(keys) % head_size or width % len(keys) or len(keys) != len(values):
+def count_queries(match: Match, switches: dict[str, Any]) -> int:
+    """The rows of all heads together."""
+    if match.layout.may_group_keys and match.projections:
+        return match.projections[0]
+    if switches["head_size"] and (0, "out") in match.parts:
+        return match.parts[0, "out"].weight.size(-1)
+    return match.parts[None, "tok"].weight.size(1)
+
+
+def order_rows(match: Match, switches: dict[str, Any], n_head: int) -> list[torch.Tensor]:
+    """Which of their rows each head's queries, keys and values are."""
+    width = count_queries(match, switches)
+    if width % n_head:
+        raise ValueError(f"n_head must divide the width of the queries, and {n_head} does not divide {width}")
+    head_size = width // n_head
+    sizes = [width, *[(switches["n_kv_head"] or n_head) * head_size] * 2]
+    if match.layout.may_group_keys and match.projections:
+        sizes = match.projections
+    queries, keys, values = torch.arange(sum(sizes)).split(sizes)
+    if len(keys) % head_size or width % len(keys) or len(keys) != len(values):
         raise ValueError(f"{n_head} heads do not fit {width} queries and {len(keys)} keys")
     keys, values = (rows.view(-1, head_size).repeat_interleave(width // len(rows), 0) for rows in (keys, values))
-    if match.layout.is_interleaved:
-        queries, keys = pair_halves(queries, head_size), pair_halves(keys, head_size)
-    return [queries, keys.flatten(), values.flatten()]
+    return [*(match.layout.order_pairs(rows.flatten(), head_size) for rows in (queries, keys)), values.flatten()]
+
+
+def shorten_window(match: Match, switches: dict[str, Any], block_size: int) -> tuple[Match, dict[str, Any]]:
+    table = match.parts.get((None, "pos"))
+    longest = switches.get("block_size") or (len(table.weight) if table else block_size)
+    if block_size > longest:
+        raise ValueError(f"the checkpoint's window is {longest} tokens: {name_option('block_size')} can be up to that")
+    if table:
+        match = replace(match, parts=match.parts | {(None, "pos"): Part(table.weight[:block_size])})
+    return match, switches | {"block_size": block_size}
 
 
 def list_dropped(checkpoint: Checkpoint, match: Match, model: TinyLM) -> list[str]:

@@ -4,10 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from modeling_tinyllm import Sources
 
-from ..convert import INNER, OUTER
-from .families import read_gpt2_switches, read_llama2c_switches, read_llama_switches
+from ..convert import INNER, OUTER, pair_halves, swap_halves
+from .families import (
+    read_gpt2_switches,
+    read_llama2c_switches,
+    read_llama_switches,
+    read_nanochat_switches,
+    read_transformers_nanochat_switches,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,8 @@ class Layout:
     optional_biases: bool = False  # a bias that no block has becomes zeros
     is_usually_tied: bool = False  # so its head alone may stand for its table of tokens
     is_transposed: bool = False  # its blocks' matrices are (inputs, outputs)
-    is_interleaved: bool = False  # its rotary pairs are neighbours
+    order_pairs: Callable[[Tensor, int], Tensor] = lambda rows, head_size: rows  # its rotary pairs as ours
+    has_bare_norms: bool = False  # without gains, and one of them on the embedding
     may_group_keys: bool = False
     ends_at_bos: bool = False  # it is trained on texts that start with <s>, and have no end token
 
@@ -67,6 +76,8 @@ LLAMA = Layout(
     {
         "norm1": "input_layernorm.",
         "qkv": ("self_attn.q_proj.", "self_attn.k_proj.", "self_attn.v_proj."),
+        "q_norm": "self_attn.q_norm.",
+        "k_norm": "self_attn.k_norm.",
         "out": "self_attn.o_proj.",
         "norm2": "post_attention_layernorm.",
         "up": ("mlp.gate_proj.", "mlp.up_proj."),
@@ -94,7 +105,7 @@ LLAMA2C = Layout(
     read_switches=read_llama2c_switches,
     optional_biases=True,
     is_usually_tied=True,
-    is_interleaved=True,
+    order_pairs=pair_halves,
     may_group_keys=True,
     ends_at_bos=True,
 )
@@ -134,4 +145,26 @@ BOOK = Layout(
     optional_biases=True,
 )
 
-LAYOUTS = (HARNESS, MINIGPT, NANOGPT, GPT2, LLAMA, LLAMA2C, VIDEO, BOOK)
+NANOCHAT = Layout(
+    "nanochat",
+    {"tok": "wte.", "head": "lm_head."},
+    "h.",
+    {"qkv": ("attn.c_q.", "attn.c_k.", "attn.c_v."), "out": "attn.c_proj.", "up": "mlp.c_fc.", "down": "mlp.c_proj."},
+    usual={"activation": "relu2"},
+    read_switches=read_nanochat_switches,
+    optional_biases=True,
+    order_pairs=swap_halves,
+    has_bare_norms=True,
+    may_group_keys=True,
+)
+
+TRANSFORMERS_NANOCHAT = replace(
+    NANOCHAT,
+    name="transformers' NanoChat",
+    outer={"tok": "model.embed_tokens.", "head": "lm_head."},
+    block="model.layers.",
+    inner={"qkv": LLAMA.inner["qkv"], "out": "self_attn.o_proj.", "up": "mlp.fc1.", "down": "mlp.fc2."},
+    read_switches=read_transformers_nanochat_switches,
+)
+
+LAYOUTS = (HARNESS, MINIGPT, NANOGPT, GPT2, LLAMA, LLAMA2C, VIDEO, BOOK, NANOCHAT, TRANSFORMERS_NANOCHAT)

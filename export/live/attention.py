@@ -1,6 +1,6 @@
 """Find how a block attends, by giving it chosen queries, keys and values and reading what comes out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from modeling_tinyllm import attend, split_heads
 
 from ..convert import Heads
+from ..obstacles import Obstacle
 from .author import Author
-from .refusal import Refusal, ShortReach, WrongCall
+from .refusal import Blocked, Refusal, ShortReach, WrongCall
 from .stages import Stage, fit_factor
 from .trace import Probe
 
@@ -22,6 +23,7 @@ class Mix:
     author: Author
     ids: Tensor
     block: dict[str, Stage]
+    is_plain: bool = True  # without any norm on the queries and keys
 
     def zeros(self) -> Tensor:
         return torch.zeros(len(self.ids), self.block["qkv"].shape[0])
@@ -31,7 +33,8 @@ class Mix:
         outputs = outputs.where(outputs != 0, 1e-9)  # some models take a score of exactly 0 to be masked
         parts = outputs.split([len(linear.weight) for linear in qkv], 1)
         forced = {linear.number: part for linear, part in zip(qkv, parts, strict=True)}
-        trace = self.author.trace(self.ids, Probe(None, forced, lambda trace: len(trace.linears) > max(forced) + 1))
+        probe = Probe(None, forced, lambda trace: len(trace.linears) > max(forced) + 1, self.is_plain)
+        trace = self.author.trace(self.ids, probe)
         mixed = trace.linears[-1].input if "out" in self.block else trace.branch
         if mixed is None or len(mixed) != len(self.ids):
             raise Refusal("in block 0, attention's result is not added to each token")
@@ -42,12 +45,18 @@ def list_likely_scales(heads: Heads) -> tuple[float, ...]:
     return 1, heads.n_head**-0.5, heads.head_size**0.5, heads.head_size**-0.5
 
 
+def split_as_ours(heads: Heads, outputs: Tensor) -> Sequence[Tensor]:
+    """The projections' outputs as our queries, keys and values, not yet scaled."""
+    counts = [heads.n_head, heads.n_kv_head, heads.n_kv_head]
+    return split_heads(heads.arrange(outputs.T).T.contiguous(), 1, len(outputs), counts)
+
+
 def mix_as_ours(heads: Heads, outputs: Tensor, turns: Tensor | None = None) -> Tensor:
-    """What a `Mix` would give if these were its heads."""
-    q, k, v = split_heads(heads.arrange(outputs.T).T.contiguous(), 1, len(outputs), heads.n_head)
+    """What a plain `Mix` would give if these were its heads."""
+    q, k, v = split_as_ours(heads, outputs)
     if turns is not None:
         q, k = turn(q, turns), turn(k, turns)
-    return attend(q, k, v)[0].flatten(1)
+    return attend(q * heads.scale, k, v)[0]
 
 
 def turn(x: Tensor, turns: Tensor) -> Tensor:
@@ -57,12 +66,10 @@ def turn(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def find_values(mix: Mix, width: int) -> Tensor:
+def find_values(mix: Mix) -> Tensor:
     """If every token has the same values, any mixture of them is those values. So let each say its row."""
     rows = mix.zeros().size(1)
     said = mix(mix.zeros() + torch.arange(rows) / rows)[-1] * rows
-    if len(said) != width:
-        raise Refusal(f"in block 0, the heads together are {len(said)} wide, and the model {width}")
     if not ((said - said.round()).abs().max() < 0.05 and said.round().min() >= 0 and said.round().max() < rows):
         kind = WrongCall if mix.author.has_our_mask else Refusal
         raise kind("in block 0, attention is no weighted mean of its values, as with a softmax over the queries")
@@ -92,7 +99,7 @@ def check_causal(mix: Mix, values: Tensor, block: int = 0) -> None:
     reach = int(is_near(places / 2).all(1).cumprod(0).sum())
     if is_near(torch.maximum(places / 2, places - (reach - 1) / 2)).all():
         raise ShortReach(block, reach)
-    raise Refusal(f"in block {block}, attention weighs tokens by their distance or place, as ALiBi and sparse masks do")
+    raise Blocked(Obstacle.DISTANCE_WEIGHTS, f"in block {block}")
 
 
 def measure_own_score(mix: Mix, values: Tensor, second: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Compare a TinyLM with the author's forward on one input, and say where the two first differ."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..proof import ROUNDING, Sample
 from .attention import Mix, check_causal, turn
 from .author import Author
 from .refusal import Refusal
+from .roles import TracedRecipe
 from .stages import ROLES, find_stages, measure_gap
 
 MOST_LOGITS = 2**20  # kept of one input, to bound memory
@@ -32,18 +34,26 @@ class Comparison:
 class Alike(TorchBackend):
     """Ours on one row, with their rotary positions if those are given, and with no attention paid to some places."""
 
-    def __init__(self, model: TinyLM, T: int, turns: Tensor | None, unseen: Tensor | None, keep: slice) -> None:
-        super().__init__(bind_kernels(model), torch.arange(T)[None])
+    def __init__(self, pair: "Pair", T: int, unseen: Tensor | None, keep: slice) -> None:
+        super().__init__(bind_kernels(pair.model), torch.arange(T)[None])
         self.mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
         self.wanted = keep
-        if turns is not None:
-            self.rotate = lambda x: turn(x, turns)
+        if pair.rounded_turns is not None:
+            norms = pair.recipe.head_norms
+            rotate = turn_keeping_length if norms and norms.is_after_rotation else turn
+            self.rotate = functools.partial(rotate, turns=pair.rounded_turns)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, self.mask)[0].flatten(1)
+        return attend(q, k, v, self.mask)[0]
 
     def linear(self, kernel: Any, x: Tensor) -> Tensor:
         return kernel(x[self.wanted] if kernel is self.parts.head else x)
+
+
+def turn_keeping_length(x: Tensor, turns: Tensor) -> Tensor:
+    """A rounded turn changes a length a little, and a norm after it changes that back."""
+    turned = turn(x, turns)
+    return turned * x.norm(dim=-1, keepdim=True) / turned.norm(dim=-1, keepdim=True).clamp(min=1e-30)
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class Pair:
 
     author: Author
     table: torch.Size  # the shape of their table of tokens
-    values: Tensor  # which rows of their projections are the values
+    recipe: TracedRecipe
     model: TinyLM
     rounded_turns: Tensor | None  # their rotary positions, where those are not exact
 
@@ -87,7 +97,7 @@ class Pair:
 
     def run(self, ids: Tensor, unseen: Tensor | None = None, keep: slice = slice(None)) -> Tensor:
         with torch.inference_mode():
-            return Alike(self.model, len(ids), self.rounded_turns, unseen, keep).run(ids[None])
+            return Alike(self, len(ids), unseen, keep).run(ids[None])
 
     def require_agreement(self, ids: Tensor) -> Comparison:
         comparison = self.compare(ids)
@@ -117,11 +127,11 @@ class Pair:
             for role, stage in block.items():
                 if measure_gap(stage.input, own[role].input[-len(stage.input) :]) > close:
                     if role in ("out", "up"):  # its mask may be the cause
-                        check_causal(Mix(self.author, ids, block), self.values, n)
+                        check_causal(Mix(self.author, ids, block), self.recipe.heads.values, n)
                     return f"in block {n}, at {ROLES[role]}, {departure(stage.input, own[role].input)}"
         if measure_gap(theirs.head.input, ours.head.input[-len(theirs.head.input) :]) > close:
             return f"at the input of the head, {departure(theirs.head.input, ours.head.input)}"
-        return "after the head, as with a soft cap on the logits"
+        return "after the head"
 
 
 def measure_distances(a: Tensor, b: Tensor) -> Tensor:

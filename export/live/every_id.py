@@ -13,7 +13,7 @@ from .compare import Comparison, Pair
 from .identify import embed
 from .refusal import Refusal
 from .stages import measure_gap
-from .trace import Trace
+from .trace import Probe, Trace
 
 BUDGET = 3e10  # ids times parameters, within which every id goes through the whole model in any case
 ENDS = 4  # ids at each end of the vocabulary, where special ones usually lie
@@ -65,9 +65,15 @@ class Sweep:
         model = self.pair.model
         for row in self.rows_of(ids):
             ours = model.tok(row) if model.pos is None else model.tok(row) + model.pos.weight[: len(row)]
-            if measure_gap(theirs := embed(self.pair.author, row, None), ours) > 1e-5:
+            if measure_gap(theirs := self.enter_first_block(row), ours) > 1e-5:
                 culprit = row[(theirs - ours).abs().amax(1).argmax()]
                 raise Refusal(f"what enters block 0 for the id {culprit} is not its row of the table of tokens")
+
+    def enter_first_block(self, row: Tensor) -> Tensor:
+        if not self.pair.recipe.embedding_norm:
+            return embed(self.pair.author, row, None)
+        trace = self.pair.author.trace(row, Probe(until=lambda trace: any(linear.sums for linear in trace.linears)))
+        return trace.linears[-1].sums[0].other
 
     def excuse(self, row: Tensor) -> None:
         """Find the id that makes the two differ on this row, and leave it out from now on if it is pure padding."""

@@ -4,6 +4,7 @@ An untrained model hides mistakes: its gains are all 1, and both GELUs give it t
 and tested with random stand-ins for the weights, and only then applied to the real ones and tested again.
 """
 
+import contextlib
 from dataclasses import replace
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from modeling_tinyllm import TinyLM
 
-from ..convert import Recipe, make_model
+from ..convert import make_model
 from ..found import Found
+from ..obstacles import Obstacles, list_obstacles
 from ..options import Options
 from ..proof import Evidence
 from ..report import Facts
@@ -24,12 +26,20 @@ from .declared import find_declared_ends, find_generation_settings
 from .evidence import check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
 from .identify import embed, identify
 from .precision import HALVES, narrow_afterwards
-from .refusal import ForwardFails, NoLogits, Refusal, ShortReach, WrongCall
-from .roles import assign_roles
+from .refusal import Blocked, ForwardFails, NoLogits, Refusal, ShortReach, WrongCall
+from .roles import TracedRecipe, assign_roles
 from .rotary import find_departure, measure_turns
 from .stages import find_stages, get_branch_scale
 from .subject import Subject, list_working_calls, scramble, study
-from .window import Length, find_generating_methods, find_generation_crops, find_longest_taken, find_window
+from .survey import survey
+from .window import (
+    Length,
+    find_generating_methods,
+    find_generation_crops,
+    find_longest_taken,
+    find_window,
+    list_named_lengths,
+)
 
 
 def examine_module(model: nn.Module, options: Options, default_device: torch.device) -> Found:
@@ -39,8 +49,7 @@ def examine_module(model: nn.Module, options: Options, default_device: torch.dev
     try:
         converted, facts, evidence = convert_weights(model, options, default_device)
     except Refusal as refusal:
-        advice = advise(refusal, model, options, default_device)
-        raise ValueError(f"TinyLM cannot express this model: {refusal}{advice}") from None
+        raise ValueError(explain(refusal, model, options, default_device)) from None
     for name in ("n_head", "activation"):
         if getattr(options, name) not in (None, getattr(converted.config, name)):
             raise ValueError(f"{name} is {getattr(converted.config, name)!r} in this model: leave {name}= out")
@@ -48,6 +57,30 @@ def examine_module(model: nn.Module, options: Options, default_device: torch.dev
     if tokenizer:
         check_padding_is_no_text(evidence.padding, tokenizer)
     return Found(converted, tokenizer, find_declared_ends(network), find_generation_settings(network), facts, evidence)
+
+
+def explain(refusal: Refusal, model: nn.Module, options: Options, default_device: torch.device) -> str:
+    """Every obstacle that has a name, or else where the two first differ."""
+    obstacles = {} if isinstance(refusal, WrongCall) else find_obstacles(model, options, default_device)
+    if isinstance(refusal, Blocked):
+        obstacles[refusal.obstacle] = refusal.detail
+    if len(obstacles) > isinstance(refusal, Blocked):
+        return list_obstacles(obstacles)
+    return f"TinyLM cannot express this model: {refusal}{advise(refusal, model, options, default_device)}"
+
+
+def find_obstacles(model: nn.Module, options: Options, default_device: torch.device) -> Obstacles:
+    stated = [length.value for length in list_named_lengths(model) if not length.may_be_a_reach]
+    with narrow_afterwards(), borrow_model(model), contextlib.suppress(ValueError):
+        halves = find_halves(model)
+        for author, length, plainer in list_working_calls(model, options, default_device):
+            return survey(study(author, length, plainer, halves), options.block_size or min(stated, default=None))
+    return {}
+
+
+def find_halves(model: nn.Module) -> list[torch.dtype]:
+    """The dtypes that all its weights fit, as after `.half().float()`."""
+    return [half for half in HALVES if all(p.to(half).float().equal(p) for p in model.parameters())]
 
 
 def advise(refusal: Refusal, model: nn.Module, options: Options, default_device: torch.device) -> str:
@@ -91,10 +124,10 @@ def convert_weights(model: nn.Module, options: Options, default_device: torch.de
 
 def find_recipe(
     model: nn.Module, options: Options, default_device: torch.device, crops: list[Length]
-) -> tuple[Subject, Recipe, Length, Tensor | None]:
+) -> tuple[Subject, TracedRecipe, Length, Tensor | None]:
     """The first call under which the model is causal decides. A mask of ours never replaces one of the model's."""
     refusals: list[ValueError] = []
-    halves = [half for half in HALVES if all(p.to(half).float().equal(p) for p in model.parameters())]
+    halves = find_halves(model)
     for author, length, plainer in list_working_calls(model, options, default_device):
         try:
             subject = study(author, length, plainer, halves)
@@ -130,7 +163,9 @@ def make_mixes(subject: Subject, length: int) -> list[Mix]:
     return [Mix(subject.author, subject.ids(length), block) for block in find_stages(subject.trace()).blocks]
 
 
-def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: Options, crops: list[Length]) -> Length:
+def choose_window(
+    model: nn.Module, subject: Subject, recipe: TracedRecipe, options: Options, crops: list[Length]
+) -> Length:
     def is_local(length: int) -> bool:
         try:
             for mix in make_mixes(subject, length + 2):
@@ -152,27 +187,28 @@ def choose_window(model: nn.Module, subject: Subject, recipe: Recipe, options: O
     return Length(options.block_size, "you")
 
 
-def check_full_window(subject: Subject, recipe: Recipe) -> Tensor | None:
+def check_full_window(subject: Subject, recipe: TracedRecipe) -> Tensor | None:
     """Check the first block's mask and rotary positions on a full window. Return the latter if they are rounded."""
     mix = make_mixes(subject, recipe.switches["block_size"])[0]
     check_causal(mix, recipe.heads.values)
     if recipe.switches["positions"] != "rope":
         return None
-    turns = measure_turns(mix, recipe.heads)
+    plain = replace(recipe.heads, scale=recipe.head_norms.plain_scale) if recipe.head_norms else recipe.heads
+    turns = measure_turns(mix, plain)
     departures = [find_departure(turns, recipe.switches["rope_theta"], dtype) for dtype in subject.roundings]
     if None not in departures:
         raise Refusal(f"the two first differ in block 0, at its rotary angles, from token {departures[-1]} on")
     return None if departures[0] is None else turns
 
 
-def make_pair(subject: Subject, recipe: Recipe, rounded_turns: Tensor | None) -> Pair:
+def make_pair(subject: Subject, recipe: TracedRecipe, rounded_turns: Tensor | None) -> Pair:
     positions = embed(subject.author, subject.ids(recipe.switches["block_size"]), 0)
     stages = find_stages(subject.trace())
     model = make_model(assign_roles(stages, recipe, positions), recipe)
-    return Pair(subject.author, stages.table.shape, recipe.heads.values, model, rounded_turns)
+    return Pair(subject.author, stages.table.shape, recipe, model, rounded_turns)
 
 
-def describe_conversion(subject: Subject, recipe: Recipe, window: Length) -> Facts:
+def describe_conversion(subject: Subject, recipe: TracedRecipe, window: Length) -> Facts:
     scales = {
         "the attention scale": recipe.heads.scale,
         "the embedding's scale": recipe.scales["tok"],
@@ -184,6 +220,8 @@ def describe_conversion(subject: Subject, recipe: Recipe, window: Length) -> Fac
     branches = [get_branch_scale(block, role) for block in blocks for role in ("out", "down")]
     if any((torch.as_tensor(scale) != 1).any() for scale in branches):
         folded.append("the residual branches' scales")
+    if recipe.embedding_norm:
+        folded.append("the norm on the embedding")
     return {
         "called": subject.author.how,
         "window": f"{window.value}, from {window.source}",

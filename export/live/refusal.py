@@ -1,5 +1,7 @@
 """Why a live model cannot be exported."""
 
+from ..obstacles import Obstacle
+
 
 class ForwardFails(ValueError):
     """The author's code has raised an error."""
@@ -17,9 +19,18 @@ class NoLogits(WrongCall):
     """What it takes or returns does not show its logits."""
 
 
-class ShortReach(Refusal):
+class Blocked(Refusal):
+    """What it computes has a name."""
+
+    def __init__(self, obstacle: Obstacle, detail: str = "") -> None:
+        super().__init__(f"{obstacle.value}: {detail}" if detail else obstacle.value)
+        self.obstacle = obstacle
+        self.detail = detail
+
+
+class ShortReach(Blocked):
     """Its attention looks back over fewer tokens than the window holds."""
 
     def __init__(self, block: int, reach: int) -> None:
-        super().__init__(f"in block {block}, it attends to the last {reach} tokens")
+        super().__init__(Obstacle.LOCAL_ATTENTION, f"in block {block}, it attends to the last {reach} tokens")
         self.reach = reach

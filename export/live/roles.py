@@ -1,41 +1,45 @@
 """A trace's tensors by role."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..convert import Part, Parts, Recipe
+from .head_norms import HeadNorms, pick_gains
 from .stages import Stages, get_branch_scale
 from .trace import Affine
 
 READERS = {"norm1": "qkv", "norm2": "up", "final_norm": "head"}  # of a norm that stands first
 
 
-def assign_roles(stages: Stages, recipe: Recipe, positions: Tensor) -> Parts:
+@dataclass(frozen=True)
+class TracedRecipe(Recipe):
+    head_norms: HeadNorms | None = None
+
+
+def assign_roles(stages: Stages, recipe: TracedRecipe, positions: Tensor) -> Parts:
     switches = recipe.switches
-    rows = switches["vocab_size"]  # the logits may leave out the table's padding
     width = stages.table.size(1)
-    head = stages.head.join()
-    parts: Parts = {
-        (None, "tok"): Part(stages.table[:rows]),
-        (None, "head"): Part(head.weight[:rows], None if head.bias is None else head.bias[:rows]),
-    }
+    parts: Parts = {(None, "tok"): Part(stages.table), (None, "head"): stages.head.join()}
+    if recipe.embedding_norm:
+        parts[None, "embedding_norm"] = Part(*unpack_affine(stages.embedding_affine, width))
     if switches["positions"] == "learned":
         parts[None, "pos"] = Part(positions)
     for n, block in enumerate(stages.blocks):
         for role in ("qkv", "out", "up", "down"):
             part = block[role].join() if role in block else Part(torch.eye(width))
             parts[n, role] = part._replace(scale=get_branch_scale(block, role)) if role in ("out", "down") else part
+        if recipe.head_norms:
+            gains = pick_gains(block["qkv"], recipe.head_norms.gains, recipe.heads.head_size)
+            parts[n, "q_norm"], parts[n, "k_norm"] = map(Part, gains)
 
-    affines = place_affines(stages, switches["norm_first"])
-    norms: dict[tuple[int | None, str], str] = {
-        (n, role): switches["norm"] for n in range(len(stages.blocks)) for role in ("norm1", "norm2")
-    }
-    if switches["final_norm"] != "none":
-        norms[None, "final_norm"] = switches["final_norm"]
-    for (place, role), kind in norms.items():
-        gain, bias = unpack_affine(affines.get((place, role)), width)
+    for (place, role), affine in place_affines(stages, switches["norm_first"]).items():
+        kind = switches["final_norm" if place is None else "norm"]
+        if kind == "none":
+            continue
+        gain, bias = unpack_affine(affine, width)
         parts[place, role] = Part(gain, bias if kind == "layernorm" else None)
         if kind == "rmsnorm" and bias.any() and (switches["norm_first"] or place is None):
             reader = parts[place, READERS[role]]  # an RMSNorm has no bias, so it passes into the layer that reads it
@@ -57,7 +61,7 @@ def place_affines(stages: Stages, norm_first: bool) -> dict[tuple[int | None, st
         places = (block["qkv"], block["up"]) if norm_first else (block["up"], follower)
         for role, stage in zip(("norm1", "norm2"), places, strict=True):
             if stage is not stages.head:
-                affines = stage[0].affines
+                affines = [affine for affine in stage[0].affines if affine is not stages.embedding_affine]
             else:  # the last block's norm and the final one both stand here
                 affines = [final.pop(0)] if final and block["up"][0].affines else []
             if affines:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..convert import Heads, pair_halves
+from ..convert import Heads, pair_halves, swap_halves
 from .attention import Mix, list_likely_scales, measure_own_score
 from .stages import snap
 
@@ -22,22 +22,36 @@ def compute_turns(theta: float, T: int, half: int) -> Tensor:
 
 
 def measure_turns(mix: Mix, heads: Heads) -> Tensor:
-    """The cosines and sines, (2, T, head size / 2). Only the first token has a key and a value, so each later token's
-    result shows its score for that one. Each head asks with another channel."""
+    """The cosines and sines, (2, T, head size / 2)."""
+    first_half = (torch.arange(heads.head_size) < heads.head_size // 2).float()
+    cos, negated_sin = measure_turned_key(mix, heads, first_half).chunk(2, 1)
+    return torch.stack([cos, -negated_sin])
+
+
+def measure_turned_key(mix: Mix, heads: Heads, key: Tensor) -> Tensor:
+    """The first token's key as each token sees it, (T, head size). Only that token has a key and a value, so each later
+    one's result shows its score for it. Each head asks with another channel."""
     T = len(mix.ids)
     size = heads.head_size
     scores = []
     for channels in torch.arange(size).split(heads.n_head):
         starts = torch.arange(len(channels)) * size
         outputs = mix.zeros()
-        outputs[0, heads.keys.view(-1, size)[:, : size // 2]] = 1
+        outputs[0, heads.keys.view(-1, size)] = key
         outputs[0, heads.values] = 1
         outputs[:, heads.queries[starts + channels]] = size**0.5 / heads.scale
         scores.append(mix(outputs)[:, starts].double().logit() + torch.arange(T).double().log()[:, None])
-    cos, negated_sin = torch.cat(scores, 1).chunk(2, 1)
-    cos[0] = 1
-    negated_sin[0] = 0
-    return torch.stack([cos, -negated_sin])
+    seen = torch.cat(scores, 1)
+    seen[0] = key
+    return seen
+
+
+def count_still_channels(mix: Mix, heads: Heads) -> int:
+    """How many of a head's channels do not turn while others do. Slow ones leave no such gap to their neighbours."""
+    seen = measure_turned_key(mix, heads, torch.ones(heads.head_size))[1:]
+    movement = (seen - seen[0]).abs().amax(0)
+    is_still = movement < 5e-6
+    return int(is_still.sum()) if not is_still.all() and movement[~is_still].min() > 2e-4 else 0
 
 
 def list_rotary_readings(mix: Mix, plain: Heads) -> Iterator[tuple[Heads, Tensor]]:
@@ -45,7 +59,7 @@ def list_rotary_readings(mix: Mix, plain: Heads) -> Iterator[tuple[Heads, Tensor
     size = plain.head_size
     halves = torch.arange(len(plain.values))
     for order in () if size % 2 else (halves, pair_halves(halves, size)):
-        for own in (order, order.view(-1, 2, size // 2).flip(1).flatten()):  # it may turn the other way
+        for own in (order, swap_halves(order, size)):  # it may turn the other way
             reading = replace(plain, queries=plain.queries[own], keys=plain.keys[own])
             turns = measure_turns(mix, reading)
             if turns[1, 1, 0] > 1e-3:

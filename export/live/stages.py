@@ -7,9 +7,9 @@ from torch import Tensor
 
 from modeling_tinyllm import MOST_PADDING
 
-from ..convert import Part, Scale
+from ..convert import USUAL_EPSILONS, Part, Scale
 from .refusal import Refusal
-from .trace import Linear, Trace
+from .trace import Affine, Linear, Sum, Trace
 
 ROLES = {
     "qkv": "the input of its attention",
@@ -51,6 +51,18 @@ class Stages:
     blocks: list[dict[str, Stage]]  # by role; a block may lack "out"
     head: Stage
 
+    @property
+    def first_sum(self) -> Sum | None:
+        """Where the first block's attention joins the residual stream."""
+        block = self.blocks[0]
+        return next(iter(block.get("out", block["qkv"])[-1].sums), None)
+
+    @property
+    def embedding_affine(self) -> Affine | None:
+        """The parameters of a norm that the stream itself has been through before the first block."""
+        sources = self.first_sum.other_flow.sources if self.first_sum else frozenset()
+        return next((affine for affine in self.blocks[0]["qkv"][0].affines if affine.sources <= sources), None)
+
 
 def find_stages(trace: Trace) -> Stages:
     if trace.table is None or trace.embedded is None:
@@ -77,8 +89,7 @@ def find_stages(trace: Trace) -> Stages:
     seen = ", ".join("{1} to {0}".format(*stage.shape) for stage in body[:9]) or "none"
     raise Refusal(
         f"from block 0 on, its linear layers ({seen}{', ...' if len(body) > 9 else ''}) are not equal blocks of "
-        f"attention and then one MLP, of width {width}. Experts, parallel blocks and adapters that are not merged "
-        "look like this"
+        f"attention and then one MLP, of width {width}. An adapter that is not merged looks like this"
     )
 
 
@@ -103,6 +114,11 @@ def measure_gap(theirs: Tensor, ours: Tensor) -> float:
 def fit_factor(theirs: Tensor, ours: Tensor, *likely: float) -> float:
     """What `ours` is best multiplied by to give `theirs`, as one of the likely values if it is that near one."""
     return snap(float((theirs.double() * ours).sum() / ours.double().square().sum()), *likely)
+
+
+def round_epsilon(epsilon: float) -> float:
+    """It may have passed through float32."""
+    return epsilon if epsilon == USUAL_EPSILONS["rmsnorm"] else float(f"{epsilon:.6g}")
 
 
 def snap(fitted: float, *likely: float) -> float:

@@ -55,10 +55,12 @@ def list_working_calls(
         is_whole = {}
         for n, author in enumerate(authors):
             try:
-                linears = author.trace(torch.ones(length, dtype=torch.int64)).linears
+                trace = author.trace(torch.ones(length, dtype=torch.int64))
             except ForwardFails as error:
                 errors.append(error)
                 continue
+            width = 0 if trace.table is None else trace.table.size(-1)
+            linears = [linear for linear in trace.linears if max(linear.weight.shape) >= width]  # and no small gates
             if not linears or len(linears[0].input) == length:
                 is_whole[n] = not linears or len(linears[-1].input) >= length
         for n in is_whole:
@@ -74,7 +76,7 @@ def list_working_calls(
 
 
 def study(author: Author, length: int, plainer: list[Author], halves: list[torch.dtype]) -> Subject:
-    """`halves` are the dtypes that all its weights fit, as after `.half().float()`."""
+    """`halves` are the dtypes that all its weights fit."""
     trace = author.trace(torch.ones(length, dtype=torch.int64))
     if trace.table is None:
         raise Refusal("it looks up no embedding for the token ids")

@@ -8,7 +8,7 @@ import enum
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ UNWATCHED = {"_unsafe_view", "embedding_renorm"}
 LOOKUPS = {"embedding", "index", "index_select"}
 PRODUCTS = {"mm", "addmm", "bmm"}
 FUSED_NORMS = {"native_layer_norm", "_fused_rms_norm"}
+CHOICES = {"topk", "argmax", "_softmax"}
 ROOTS = {"sqrt", "std", "linalg_vector_norm"}
 
 
@@ -31,17 +32,42 @@ class Affine:
 
     gain: Tensor | None
     bias: Tensor | None = None
+    sources: frozenset[int] = frozenset()
+
+
+class Sum(NamedTuple):
+    """An addition to what has come through the latest linear layer."""
+
+    other: Tensor  # (tokens, width), on the CPU: in a block, the residual stream
+    other_flow: "Flow"
+    is_own_scaled: bool
+
+
+class Normalising(NamedTuple):
+    size: int
+    epsilon: float
+    is_centred: bool
 
 
 @dataclass(eq=False)
 class Linear:
     number: int
+    product: int  # counting idle ones too
     weight: Tensor  # (outputs, inputs)
     bias: Tensor | None
     input: Tensor  # (tokens, inputs), on the CPU
+    flow: "Flow"  # of the input
     affines: list[Affine]  # those applied since the last linear layer
     epsilons: list[float]  # likewise
     branch_scale: Scale = 1.0  # if it is a residual branch's last: what the branch is multiplied by
+    sums: list[Sum] = field(default_factory=list)
+    norms: list[Normalising] = field(
+        default_factory=list
+    )  # on its output, before that meets other tokens or the stream
+    gains: list[Tensor] = field(default_factory=list)  # likewise
+    added: set[int] = field(default_factory=set)  # the layers whose outputs are added to its own
+    routes: bool = False  # its output goes straight into a choice
+    tanh_input: Tensor | None = None  # the last row that a tanh took before the next linear layer
 
     def output(self) -> Tensor:
         y = self.input @ self.weight.cpu().T
@@ -64,6 +90,7 @@ class Flow:
     kind: Kind | None = None
     linear: Linear | None = None  # whose output it is
     scales: tuple[Scale, ...] = ()  # the constants that it has just been multiplied by
+    origin: Linear | None = None  # from whose output it is made, token by token, without the residual stream
 
 
 class Done(BaseException):
@@ -77,6 +104,7 @@ class Probe:
     lookup: float | None = None  # every token's embedding becomes this number
     outputs: dict[int, Tensor] = field(default_factory=dict)  # by a linear layer's number, what its output becomes
     until: Callable[["Trace"], bool] = lambda trace: False
+    is_plain: bool = False  # norms and gains on those outputs are left out
 
 
 class Trace(TorchDispatchMode):
@@ -95,9 +123,11 @@ class Trace(TorchDispatchMode):
         self.embedded: Tensor | None = None  # (tokens, width): what enters the first block
         self.branch: Tensor | None = None  # the latest thing added to the residual stream, before any scale
         self.linears: list[Linear] = []
+        self.other_tables: set[int] = set()  # the addresses of further ones that it looks the ids up in
         self.used: set[int] = set()  # the addresses of all constants that were read
         self.learned: set[int] = set()  # those behind the table, the linear layers, the norms and the branches' scales
         self.gains: set[int] = set()  # those of them that multiply channel by channel
+        self.shifts_tokens = False  # before the first block, it adds one token's embedding to another's
         self.reads_ids = False  # other than to look them up
         self.compared_ids: set[int] = set()
         self.dtypes: set[torch.dtype] = set()  # other than float32, in which the model would have computed
@@ -127,10 +157,17 @@ class Trace(TorchDispatchMode):
 
         had_table = self.table is not None
         varying = [tensor for tensor, flow in zip(tensors, flows, strict=True) if flow.varies]
+        origin = self.find_origin(name, varying)
         flow = self.record(name, args, kwargs, varying) if varying else Flow()
         if self.probe.until(self):
             raise Done
+        is_left_out = self.note_output_step(name, args, varying) and self.probe.is_plain
+        kept = pick_widest(varying).clone() if is_left_out else None
         result = func(*args, **kwargs)
+        if kept is not None:
+            tree_leaves(result)[0].copy_(kept)
+        if self.probe.outputs and name in LOOKUPS and had_table and self.is_a_table_lookup(args, varying):
+            result = torch.zeros_like(result)  # value embeddings would add to the outputs that were chosen
         if self.probe.lookup is not None and self.table is not None and not had_table:
             result = torch.full_like(result, self.probe.lookup)
         if flow.linear and flow.linear.number in self.probe.outputs and name not in COPIES:
@@ -140,7 +177,7 @@ class Trace(TorchDispatchMode):
 
         sources = frozenset().union(*(own.sources for own in flows))
         layers = frozenset([flow.linear.number] if flow.linear else ()).union(*(own.layers for own in flows))
-        flow = replace(flow, sources=sources, varies=bool(varying), layers=layers)
+        flow = replace(flow, sources=sources, varies=bool(varying), layers=layers, origin=flow.linear or origin)
         for output in tree_leaves(result):
             if isinstance(output, Tensor):
                 is_no_id = flow.kind is Kind.IDS and (output.is_floating_point() or output.dtype == torch.bool)
@@ -163,12 +200,48 @@ class Trace(TorchDispatchMode):
             self.gains.add(address(constant))
         return constant.detach()
 
+    def find_origin(self, name: str, varying: list[Tensor]) -> Linear | None:
+        """What the result keeps: it ends where two origins meet, and in attention."""
+        origins = {self.flow(tensor).origin for tensor in varying}
+        is_attention = name in PRODUCTS or "attention" in name
+        return origins.pop() if len(origins) == 1 and not is_attention else None
+
+    def note_output_step(self, name: str, args: Any, varying: list[Tensor]) -> bool:
+        """Note what is done to a linear layer's output. True for a norm or a gain on one that is probed."""
+        if name == "tanh" and varying and self.linears:
+            self.linears[-1].tanh_input = flatten_rows(varying[0][..., -1:, :] if varying[0].dim() > 1 else varying[0])
+        origins = [origin for tensor in varying if (origin := self.flow(tensor).origin)]
+        if name == "add" and len(origins) == 2:
+            earlier, later = sorted(origins, key=lambda linear: linear.number)
+            later.added.add(earlier.number)
+        if not (origin := self.find_origin(name, varying)):
+            return False
+        x = pick_widest(varying)
+        origin.routes |= name in CHOICES
+        is_division = name in ("mul", "div") and len(varying) == 2 and sum(map(is_one_a_row, varying)) == 1
+        if is_division or name in FUSED_NORMS:
+            epsilon = self.epsilons[-1] if self.epsilons else 1e-12
+            origin.norms.append(Normalising(x.size(-1), epsilon, name == "native_layer_norm"))
+        factors = args[2:3] if name in FUSED_NORMS else args[:2] if name == "mul" else ()
+        gains = [
+            gain.detach().flatten() for gain in factors if self.is_learned(gain) and is_channel_by_channel(gain, x)
+        ]
+        origin.gains += gains
+        return origin.number in self.probe.outputs and bool(is_division or gains or name in FUSED_NORMS)
+
+    def is_a_table_lookup(self, args: Any, varying: list[Tensor]) -> bool:
+        return self.is_learned(args[0]) and any(self.flow(tensor).kind is Kind.IDS for tensor in varying)
+
     def record(self, name: str, args: Any, kwargs: Any, varying: list[Tensor]) -> Flow:
         """Note an operation on varying tensors, and say what its result is."""
         x = varying[0]
         kinds = [self.flow(tensor).kind for tensor in varying]
         if name in COPIES:
             return self.flow(x)
+        if name == "add" and len(varying) == 2 and not self.linears and self.table is not None:
+            self.shifts_tokens |= any(
+                x.storage_offset() and address(self.table) in self.flow(x).sources for x in varying
+            )
         if Kind.IDS in kinds:
             return self.record_use_of_ids(name, args)
         if Kind.EMBEDDING in kinds and self.embedded is None:
@@ -182,7 +255,8 @@ class Trace(TorchDispatchMode):
         if name in FUSED_NORMS:
             self.epsilons += [args[-1] or torch.finfo(torch.float32).eps]
             if self.is_learned(args[2]):
-                self.affines.append(Affine(self.learn(args[2], True), self.learn(args[3]) if len(args) == 5 else None))
+                bias = self.learn(args[3]) if len(args) == 5 else None
+                self.affines.append(Affine(self.learn(args[2], True), bias, self.flow(args[2]).sources))
         elif name in ("add", "sub") and len(varying) == 2:
             self.record_branch(x, varying[1], kwargs.get("alpha", 1) * (1 if name == "add" else -1))
         elif name == "add":
@@ -197,6 +271,8 @@ class Trace(TorchDispatchMode):
         if self.table is None and name in LOOKUPS and self.is_learned(args[0]):
             self.table = self.learn(args[0])
             return Flow(kind=Kind.EMBEDDING)
+        if name in LOOKUPS and self.is_learned(args[0]):
+            self.other_tables |= self.flow(args[0]).sources
         self.reads_ids = True
         if name in ("eq", "ne", "isin"):
             self.compared_ids.update(torch.as_tensor(args[1], device="cpu").flatten().tolist()[:64])
@@ -212,7 +288,10 @@ class Trace(TorchDispatchMode):
             return Flow()
         weight = self.learn(right[0].T if right.dim() == 3 else right.T)
         bias = self.learn(bias.flatten()) if bias is not None and self.is_learned(bias) else None
-        self.linears.append(Linear(len(self.linears), weight, bias, flatten_rows(left), self.affines, self.epsilons))
+        place = (len(self.linears), self.products - 1)
+        self.linears.append(
+            Linear(*place, weight, bias, flatten_rows(left), self.flow(left), self.affines, self.epsilons)
+        )
         self.affines = []
         self.epsilons = []
         return Flow(linear=self.linears[-1])
@@ -231,7 +310,7 @@ class Trace(TorchDispatchMode):
         if self.affines and self.affines[-1].bias is None:
             self.affines[-1].bias = bias
         else:
-            self.affines.append(Affine(None, bias))
+            self.affines.append(Affine(None, bias, self.flow(other).sources))
         return Flow()
 
     def record_scale(self, x: Tensor, other: Any) -> Flow:
@@ -239,7 +318,7 @@ class Trace(TorchDispatchMode):
         if not (is_scalar(other) or is_channel_by_channel(other, x)):
             return Flow()
         if self.is_learned(other) and not is_scalar(other):
-            self.affines.append(Affine(self.learn(other.flatten(), True)))
+            self.affines.append(Affine(self.learn(other.flatten(), True), None, self.flow(other).sources))
         return Flow(scales=(*self.flow(x).scales, other))
 
     def record_branch(self, first: Tensor, second: Tensor, alpha: float) -> None:
@@ -248,6 +327,9 @@ class Trace(TorchDispatchMode):
         if len(branches) != 1:
             return
         (branch,) = branches
+        other = second if branch is first else first
+        if self.table is not None and other.shape == branch.shape and other.size(-1) == self.table.size(-1):
+            self.linears[-1].sums.append(Sum(flatten_rows(other), self.flow(other), bool(self.flow(branch).scales)))
         scales = self.flow(branch).scales
         total: Scale = 1.0
         for scale in scales:
@@ -273,6 +355,14 @@ def address(tensor: Tensor) -> int:
 
 def is_scalar(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def pick_widest(tensors: list[Tensor]) -> Tensor:
+    return min(tensors, key=is_one_a_row)
+
+
+def is_one_a_row(x: Tensor) -> bool:
+    return not x.dim() or x.size(-1) == 1 or x.stride(-1) == 0
 
 
 def is_channel_by_channel(vector: Any, x: Tensor) -> bool:

@@ -161,7 +161,9 @@ class ModuleBackend(TorchBackend):
     """Its parts are the modules themselves, so that hooks and adapters take part. Its tensors are (B, T, width)."""
 
     def __init__(self, model: Any, positions: Tensor, cache: Any, mask: Tensor, kept: Any, wants: list[str]) -> None:
-        super().__init__(Parts(model), positions)
+        parts = Parts(model)
+        parts.config = model.tinyllm_config
+        super().__init__(parts, positions)
         self.layers = model.blocks.layers
         self.their_cache = cache
         self.mask = mask
@@ -183,7 +185,12 @@ class ModuleBackend(TorchBackend):
 
     def run_attention(self, layer: int, block: Block, x: Tensor) -> Tensor:
         run = super().run_attention
-        return block.qkv(x, lambda own, x: run(layer, block._replace(qkv=own.in_proj, out=own.out_proj), x))[0]
+
+        def run_inside(own: Any, x: Tensor) -> Tensor:  # past any adapter around the module
+            norms = {name: getattr(own, name, None) for name in ("q_norm", "k_norm")}
+            return run(layer, block._replace(qkv=own.in_proj, out=own.out_proj, **norms), x)
+
+        return block.qkv(x, run_inside)[0]
 
     def linear(self, module: nn.Module, x: Tensor) -> Tensor:
         if module is self.parts.head:
@@ -193,15 +200,16 @@ class ModuleBackend(TorchBackend):
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
         B, T, _ = qkv.shape  # position_ids may have one row for all
-        return split_heads(qkv, B, T, self.config.n_head)
+        return split_heads(qkv, B, T, self.config.head_counts)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.their_cache is not None:
             k, v = self.their_cache.update(k, v, layer)
         mask = self.mask.to(q)
         if "attentions" in self.outputs:
-            self.outputs["attentions"].append((q @ k.mT / math.sqrt(q.size(3)) + mask).softmax(3))
-        return attend(q, k, v, mask).flatten(2)
+            keys = k.repeat_interleave(q.size(1) // k.size(1), 1)
+            self.outputs["attentions"].append((q @ keys.mT / math.sqrt(q.size(3)) + mask).softmax(3))
+        return attend(q, k, v, mask)
 
     def add(self, x: Tensor, branch: Tensor) -> Tensor:
         return x + branch.to(x.device)
@@ -219,6 +227,7 @@ class TinyLMForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         network = Network(**{field.name: getattr(config, field.name) for field in FIELDS})
         config.format_version = max(getattr(config, "format_version", 1), network.config.format_version)
+        self.tinyllm_config = network.config
         self.tok = network.tok
         self.pos = network.pos
         self.blocks: Any = network.blocks

@@ -36,9 +36,8 @@ class PortableGraph(Graph):
         return self.op("Where", self.op("And", is_earlier, is_real), 0.0, -1e30)
 
     def split_heads(self, qkv: Value) -> list[Value]:
-        qkv = self.op("Reshape", qkv, [0, 0, 3, self.config.n_head, self.head_size])
-        qkv = self.op("Transpose", qkv, perm=[2, 0, 3, 1, 4])
-        return [self.op("Gather", qkv, n) for n in range(3)]
+        heads = self.op("Reshape", qkv, [0, 0, sum(self.config.head_counts), self.head_size])
+        return self.split(self.op("Transpose", heads, perm=[0, 2, 1, 3]), self.config.head_counts, axis=1)
 
     def rotate(self, x: Value) -> Value:
         partners = self.op("Gather", x, np.roll(np.arange(self.head_size), self.head_size // 2), axis=3)
@@ -47,12 +46,17 @@ class PortableGraph(Graph):
     def attend(self, layer: int, q: Value, k: Value, v: Value) -> Value:
         k = self.extend_cache(f"{layer}.key", k)
         v = self.extend_cache(f"{layer}.value", v)
+        if self.config.n_kv_head:
+            shared = np.arange(self.config.n_head) * self.n_kv_head // self.config.n_head
+            k, v = (self.op("Gather", part, shared, axis=1) for part in (k, v))
         scores = self.op("MatMul", q * self.head_size**-0.5, self.op("Transpose", k, perm=[0, 1, 3, 2]))
         mixed = self.op("MatMul", self.op("Softmax", scores + self.mask), v)
-        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, self.config.d_model])
+        return self.op(
+            "Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, self.config.n_head * self.head_size]
+        )
 
     def extend_cache(self, name: str, new: Value) -> Value:
-        start = ("batch_size", self.config.n_head)
+        start = ("batch_size", self.n_kv_head)
         past = self.input(f"past_key_values.{name}", np.float32, *start, "past_sequence_length", self.head_size)
         present = self.output(f"present.{name}", *start, "total_sequence_length", self.head_size)
         return self.op("Concat", past, new, axis=2, names=(present,))

@@ -8,6 +8,7 @@ from modeling_tinyllm import Tokenizer, check_fit, read_text
 
 from ..options import Options, name_option
 from .kinds import convert_tokenizer, find_in_folder, from_symbols
+from .nanochat import add_nanochat_format
 
 if TYPE_CHECKING:
     from ..checkpoint.files import Checkpoint
@@ -25,7 +26,11 @@ def find_checkpoints_tokenizer(options: Options, rows: int, checkpoint: "Checkpo
     if not found and checkpoint.own_tokenizer:
         found = {OWN: checkpoint.own_tokenizer()}
     elif not found:
-        found = {"beside the checkpoint": find_in_folder(checkpoint.files[0].parent)}
+        folder = checkpoint.files[0].absolute().parent
+        found = {"beside the checkpoint": find_in_folder(folder)}
+        nanochats = folder.parent.parent / "tokenizer/tokenizer.pkl"
+        if not any(found.values()) and folder.parent.name.endswith("_checkpoints") and nanochats.is_file():
+            found = {"nanochat's tokenizer folder": convert_tokenizer(nanochats, rows)}
     return choose_tokenizer(found, options, rows)
 
 
@@ -61,6 +66,8 @@ def choose_tokenizer(found: Candidates, options: Options, rows: int) -> tuple[To
         if tokenizer.vocab_size < rows:
             ways_out = f"{name_option('allow_padding', True)} or {ways_out}"
         raise ValueError(f"{source}: {error}, or pass {ways_out}") from None
+    if source != OWN:
+        tokenizer = add_nanochat_format(tokenizer)
     return tokenizer, f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, from {source}"
 
 

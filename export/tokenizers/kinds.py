@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +14,7 @@ from ..options import name_option
 from .check import verify_tokenizer
 from .hub import from_auto_tokenizer, from_folder, from_transformers
 from .libraries import from_tiktoken, from_tokenizers
+from .nanochat import EncodingUnpickler, PickledEncoding, from_pickled_encoding
 from .own import from_behaviour
 from .source import Source
 from .spec import BYTE_LEVEL, FUSE, MARK, build_tokenizer, make_added_token
@@ -25,7 +25,7 @@ SHORT_NAMES = {name: f"openai-community/{name}" for name in ("gpt2", "gpt2-mediu
 SHORT_NAMES |= {"distilgpt2": "distilbert/distilgpt2"}
 SHORT_NAMES |= {name: f"google-bert/{name}" for name in ("bert-base-uncased", "bert-base-cased", "bert-base-chinese")}
 TOKENIZER_FILES = ["tokenizer*.json", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
-TOKENIZER_FILES += ["tokenizer.model", "spiece.model"]
+TOKENIZER_FILES += ["tokenizer.model", "spiece.model", "tokenizer.pkl"]
 
 
 def convert_tokenizer(given: Any, rows: int, allow_padding: bool = False) -> Tokenizer:
@@ -93,7 +93,7 @@ def from_path(path: Path) -> Tokenizer:
     if path.is_dir():
         return find_in_folder(path) or Tokenizer.from_file(path)  # which names what is missing
     if path.is_file() and path.suffix == ".pkl":
-        return from_meta(path)
+        return from_pickle(path)
     if path.is_file() and path.suffix == ".model":
         return from_sentencepiece(path.read_bytes())
     if path.name == "vocab.json" and path.with_name("merges.txt").exists():
@@ -105,7 +105,8 @@ def from_path(path: Path) -> Tokenizer:
 
 
 def find_in_folder(folder: Path) -> Tokenizer | None:
-    others = [folder / name for name in ("meta.pkl", "tokenizer.model", "spiece.model") if (folder / name).is_file()]
+    names = ("meta.pkl", "tokenizer.model", "spiece.model", "tokenizer.pkl")
+    others = [folder / name for name in names if (folder / name).is_file()]
     return from_folder(folder) or (from_path(others[0]) if others else None)
 
 
@@ -133,20 +134,15 @@ def from_symbols(given: Any) -> Tokenizer:
     )
 
 
-class PlainValues(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"it holds a {module}.{name} object, which is not run")
-
-
-def from_meta(path: Path) -> Tokenizer:
-    """nanoGPT's meta.pkl."""
+def from_pickle(path: Path) -> Tokenizer:
+    """nanoGPT's meta.pkl, or nanochat's tokenizer.pkl."""
     try:
         with path.open("rb") as file:
-            meta = PlainValues(file).load()
-        table = meta.get("stoi") or meta["itos"]
+            content = EncodingUnpickler(file).load()
+        table = content.state if isinstance(content, PickledEncoding) else content.get("stoi") or content["itos"]
     except Exception as error:  # a damaged pickle can fail in any way
-        raise ValueError(f"cannot read stoi or itos from {path}: {error}") from None
-    return from_symbols(table)
+        raise ValueError(f"cannot read stoi or itos, or a tiktoken Encoding, from {path}: {error}") from None
+    return from_pickled_encoding(table, path) if isinstance(content, PickledEncoding) else from_symbols(table)
 
 
 def from_own(encode: Any, decode: Any, rows: int, what: str) -> Tokenizer:

@@ -48,6 +48,7 @@ def test_any_switches_and_any_head_size(tmp_path, tokenizer, runs, seed):
     draw = random.Random(seed)
     switches = any_switches(draw)
     size = draw.choice([2, 6, 8, 12, 20] if switches["positions"] == "rope" else [1, 3, 7, 12])
+    switches["head_size"] = None  # so that the size is this one
     fast, plain = twins(tmp_path, tokenizer, d_model=3 * size, n_head=3, **switches)
     assert fast.generate(IDS, 30, generator=seeded(1)).equal(plain.generate(IDS, 30, generator=seeded(1)))
     assert fast.score(TEXT).logprobs == pytest.approx(plain.score(TEXT).logprobs, abs=1e-3) and len(runs) > 30

@@ -113,7 +113,7 @@ def test_import_by_path_from_a_symlinked_snapshot(model, folder, tmp_path):
         ({"activation": "swish"}, "activation must be one of .* not 'swish'"),
         ({"head_bias": "false"}, "head_bias must be one of False, True"),
         ({"eos_token_id": 300}, "eos_token_id .* 0 to 299"),
-        ({"format_version": 3}, "format_version 3 is newer"),
+        ({"format_version": 99}, "format_version 99 is newer"),
     ],
 )
 def test_bad_config(folder, changes, message):

@@ -21,12 +21,13 @@ from helpers import (
     runs_cached,
     tiny,
 )
-from reference import Twin, scramble
+from reference import Twin, scramble, uncached
 from torch import nn
 
 from modeling_tinyllm import TinyLM
 
 FORMAT_1 = "2285062"  # the commit that wrote tests/support/format_1
+FORMAT_2 = "bb68ec6"
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
@@ -72,12 +73,12 @@ def test_a_rotary_cache_grows_with_the_text():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_format_2_is_written_only_where_needed(tmp_path, architecture):
+def test_a_later_format_is_written_only_where_needed(tmp_path, architecture):
     tiny(**ARCHITECTURES[architecture]).save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_bytes())
-    assert stored["format_version"] == (2 if architecture in ("llama", "post-norm") else 1)
+    assert stored["format_version"] == {"llama": 2, "post-norm": 2, "format 3": 3}.get(architecture, 1)
     tiny().save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_bytes()).keys() & {"norm", "positions"} == set()
+    assert json.loads((tmp_path / "config.json").read_bytes()).keys() & {"norm", "positions", "qk_norm"} == set()
 
 
 def test_format_1_ignores_the_keys_of_format_2(model, folder):
@@ -92,13 +93,17 @@ def test_a_folder_of_the_first_release_opens():
     assert model.complete("the", 20, temperature=0) == expected["text"]
 
 
-@pytest.fixture
-def first_release(tmp_path):
-    shown = subprocess.run(["git", "show", f"{FORMAT_1}:modeling_tinyllm.py"], cwd=ROOT, capture_output=True)
+def import_release(commit, tmp_path):
+    shown = subprocess.run(["git", "show", f"{commit}:modeling_tinyllm.py"], cwd=ROOT, capture_output=True)
     if shown.returncode:
         pytest.skip("needs the project's git history")
-    (tmp_path / "first.py").write_bytes(shown.stdout)
-    return import_file(tmp_path / "first.py")
+    (tmp_path / "release.py").write_bytes(shown.stdout)
+    return import_file(tmp_path / "release.py")
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    return import_release(FORMAT_1, tmp_path)
 
 
 def test_the_first_release_refuses_format_2_and_opens_format_1(first_release, model, folder, tmp_path):
@@ -106,6 +111,42 @@ def test_the_first_release_refuses_format_2_and_opens_format_1(first_release, mo
     tiny(norm_first=False).save_pretrained(tmp_path / "post-norm")
     with pytest.raises(ValueError, match="format_version 2 is newer than this file reads"):
         first_release.TinyLM.from_pretrained(tmp_path / "post-norm")
+
+
+FORMAT_3 = [{"n_kv_head": 2}, {"head_size": 6}, {"qk_norm": True}, {"activation": "relu2"}, {"logit_cap": 9.0}]
+
+
+@pytest.mark.parametrize("switch", FORMAT_3)
+def test_the_second_release_refuses_format_3_and_opens_format_2(tmp_path, switch):
+    second = import_release(FORMAT_2, tmp_path)
+    tiny(**switch).save_pretrained(tmp_path / "new")
+    with pytest.raises(ValueError, match="format_version 3 is newer than this file reads"):
+        second.TinyLM.from_pretrained(tmp_path / "new")
+    llama = tiny(**ARCHITECTURES["llama"], n_kv_head=4, head_size=8)  # which are what it would have anyway
+    llama.save_pretrained(tmp_path / "ours")
+    second.TinyLM.from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "theirs")
+    edit_json(tmp_path / "theirs/config.json", head_size="large", logit_cap=1, qk_norm=True)  # unknown to format 2
+    assert_same_logits(TinyLM.from_pretrained(tmp_path / "theirs"), llama)
+
+
+@pytest.mark.parametrize("switch", FORMAT_3)
+def test_a_state_dict_of_format_3_loads_as_no_other_model(model, switch):
+    with pytest.raises(RuntimeError, match=f"{next(iter(switch))}="):
+        model.load_state_dict({name: tensor.cpu() for name, tensor in tiny(**switch).state_dict().items()})
+
+
+def test_heads_of_their_own_size_need_not_divide_the_width():
+    model = tiny(n_head=5, head_size=4)
+    assert model.generate(IDS, 15, temperature=0).equal(uncached(model, IDS, 15, temperature=0))
+
+
+def test_grouped_keys_are_cached_once():
+    setup = "import sys, torch; from modeling_tinyllm import TinyLM; ids = torch.ones(16, 3, dtype=torch.long)\n"
+    setup += (
+        "model = TinyLM(9, 8, 8, 8, 8, 256, head_size=64, n_kv_head=1); first = int(model.generate(ids, 1, 0)[0, -1])"
+    )
+    repeated = 2 * 8 * 16 * 8 * 256 * 64 * 4
+    assert peak_growth(setup, "model.generate(ids, 250, 0, stop_id=first)") < repeated / 4
 
 
 def test_the_first_release_writes_the_same_text(first_release, demo):
@@ -117,7 +158,14 @@ def test_the_first_release_writes_the_same_text(first_release, demo):
 
 @pytest.mark.parametrize(
     ("switches", "message"),
-    [({"positions": "alibi"}, "'learned', 'rope'"), ({"positions": "rope", "n_head": 32}, "even head size, not 1")],
+    [
+        ({"positions": "alibi"}, "'learned', 'rope'"),
+        ({"positions": "rope", "n_head": 32}, "even head size, not 1"),
+        ({"positions": "rope", "head_size": 7}, "even head size, not 7"),
+        ({"n_kv_head": 3}, "3 does not divide 4"),
+        ({"head_size": 0}, "head_size must be .* at least 1"),
+        ({"logit_cap": 0}, "logit_cap must be"),
+    ],
 )
 def test_bad_switches(switches, message):
     with pytest.raises(ValueError, match=message):

@@ -33,7 +33,7 @@ def exported(decoder, inputs):
 def test_a_traced_prompt_and_traced_steps_equal_forward(any_model, trace):
     ids, positions = torch.randint(300, (2, 7)), torch.arange(7).expand(2, 7)
     expected, decoder = any_model(ids).detach(), Decoder(any_model)
-    cache = torch.zeros(2, 2, 2, 4, 7, 8)
+    cache = torch.zeros(2, 2, 2, any_model.config.head_counts[1], 7, any_model.config.d_head)
     prompt = (ids[:, :4].clone(), positions[:, :4].clone(), cache)
     torch.testing.assert_close(trace(decoder, prompt)(*prompt).view(2, 4, -1), expected[:, :4], atol=1e-4, rtol=0)
     step = trace(decoder, (ids[:, 4:5].clone(), positions[:, 4:5].clone(), cache))

@@ -29,9 +29,11 @@ ARCHITECTURES = {
     "gpt2": {"activation": "gelu_tanh", "final_norm": "layernorm"},
     "llama": {"activation": "silu", "norm": "rmsnorm", "gated_mlp": True, "positions": "rope", "norm_eps": 1e-6},
     "post-norm": {"activation": "relu", "norm_first": False, "final_norm": "none"},
+    "format 3": {"activation": "relu2", "positions": "rope", "qk_norm": True, "logit_cap": 5.0},
 }
+ARCHITECTURES["format 3"] |= {"n_kv_head": 2, "head_size": 6}
 SWITCHES = {
-    "activation": ["gelu", "relu", "gelu_tanh", "silu"],
+    "activation": ["gelu", "relu", "gelu_tanh", "silu", "relu2"],
     "norm": ["layernorm", "rmsnorm"],
     "norm_first": [True, False],
     "norm_eps": [None, 1e-2],
@@ -41,6 +43,10 @@ SWITCHES = {
     "rope_theta": [10000.0, 50.0],
     "tie_word_embeddings": [True, False],
     "head_bias": [False, True],
+    "n_kv_head": [None, 1],
+    "head_size": [None, 6, 16],
+    "qk_norm": [False, True],
+    "logit_cap": [None, 3.0],
 }
 WIDE = {"vocab_size": 1100, "d_model": 512, "n_layer": 1, "d_ff": 1024, "block_size": 32}  # reaches every fast kernel
 TEXT = (

@@ -24,7 +24,7 @@ HABITS = {
     "epsilon": [1e-5, 1e-3],
     "norm_first": [True, False],
     "final_norm": [True, False],
-    "activation": ["relu", "gelu", "gelu_tanh", "silu"],
+    "activation": ["relu", "gelu", "gelu_tanh", "silu", "relu2"],
     "gate": [None, "first", "second", "fused"],
     "positions": ["table", "parameter", "sinusoids", "unsaved", "halves", "pairs", "complex", "backwards"],
     "theta": [10000, 500],
@@ -43,18 +43,21 @@ HABITS = {
         "zero is masked",
         "growing cache",
     ],
+    "head_size": [D // H, 6, 12],
+    "qk_norm": [None, "bare", "bare, after", "RMSNorm", "rms by hand", "one plus", "shared", "unit length"],
+    "logit_cap": [None, 4],
     "fault": [None],
 }
 FAULTS = [
     "no mask",
     "experts",
     "alibi",
-    "soft cap",
+    "hard cap",
     "parallel",
     "local",
     "embedding norm",
     "mish",
-    "qk norm",
+    "qk LayerNorm",
     "last block",
 ]
 
@@ -66,6 +69,8 @@ def choose(seed):
         habits["key_heads"] = H
     if habits["qkv"] == "torch's" and habits["positions"] in HABITS["positions"][4:]:
         habits["qkv"] = "fused"
+    if habits["qkv"] == "torch's" or not habits["out_projection"]:
+        habits["head_size"] = D // H
     if habits["norm"] == "rms with a bias":
         habits["norm_first"] = True
     return habits
@@ -85,10 +90,10 @@ class Nameless(nn.Module):
 
 
 class Norm(nn.Module):
-    def __init__(self, kind, epsilon):
+    def __init__(self, kind, epsilon, size=D):
         super().__init__()
         self.kind, self.epsilon = kind, epsilon
-        self.a = nn.Parameter(torch.zeros(D) if kind == "one plus" else torch.ones(D))
+        self.a = nn.Parameter(torch.zeros(size) if kind == "one plus" else torch.ones(size))
         if kind in ("by hand", "unbiased", "rms with a bias"):
             self.b = nn.Parameter(torch.zeros(D))
 
@@ -104,6 +109,15 @@ def norm(h):
     if h.norm in ("LayerNorm", "bare"):
         return nn.LayerNorm(D, h.epsilon, elementwise_affine=h.norm != "bare", bias=h.bias)
     return nn.RMSNorm(D, h.epsilon) if h.norm == "RMSNorm" else Norm(h.norm, h.epsilon)
+
+
+def head_norm(h):
+    if h.fault == "qk LayerNorm":
+        return nn.LayerNorm(h.head_size)
+    if h.qk_norm in ("rms by hand", "one plus"):
+        return Norm(h.qk_norm, 1e-2, h.head_size)
+    has_one = h.qk_norm in ("bare", "RMSNorm", "shared")
+    return nn.RMSNorm(h.head_size, 1e-6, h.qk_norm != "bare") if has_one else nn.Identity()
 
 
 class Matmul(nn.Module):
@@ -130,8 +144,8 @@ def rotate(x, h):
 class Attention(Nameless):
     def __init__(self, h):
         super().__init__()
-        self.h, size = h, D // H
-        self.sizes = {name: D if name == "q" else h.key_heads * size for name in h.order}
+        self.h, size = h, h.head_size
+        self.sizes = {name: H * size if name == "q" else h.key_heads * size for name in h.order}
         if h.qkv == "torch's":
             self.put(whole=nn.MultiheadAttention(D, H, bias=h.bias, batch_first=True))
             return
@@ -141,10 +155,12 @@ class Attention(Nameless):
             self.put(**{f"{name}{n}": nn.Linear(D, size, h.bias) for name in "qkv" for n in range(H)})
         else:
             self.put(fused=(Matmul if h.qkv == "matmul" else nn.Linear)(D, sum(self.sizes.values()), h.bias))
-        self.put(out=nn.Linear(D, D, h.bias) if h.out_projection else nn.Identity())
+        self.put(out=nn.Linear(H * size, D, h.bias) if h.out_projection else nn.Identity())
+        norms = [head_norm(h) for _ in "qk"]
+        self.put(q_norm=norms[0], k_norm=norms[0 if h.qk_norm == "shared" else 1])
 
     def forward(self, x, visible):
-        h, size = self.h, D // H
+        h, size = self.h, self.h.head_size
         if h.qkv == "torch's":
             return self["whole"](x, x, x, attn_mask=~visible, need_weights=h.kernel != "sdpa")[0]
         if h.qkv == "a layer a head":
@@ -154,7 +170,8 @@ class Attention(Nameless):
             parts = [self[name](x) for name in h.order]
         elif h.qkv in ("head by head", "row by row"):
             parts = [
-                p.flatten(2) for p in self["fused"](x).unflatten(2, (H if "head" in h.qkv else D, 3, -1)).unbind(3)
+                p.flatten(2)
+                for p in self["fused"](x).unflatten(2, (H if "head" in h.qkv else H * size, 3, -1)).unbind(3)
             ]
         else:
             parts = self["fused"](x).split(list(self.sizes.values()), -1)
@@ -164,9 +181,12 @@ class Attention(Nameless):
 
     def attend(self, visible, q, k, v):
         h = self.h
+        q, k = self["q_norm"](q), self["k_norm"](k)
         if h.positions in HABITS["positions"][4:]:
             q, k = rotate(q, h), rotate(k, h)
-        if h.fault == "qk norm":
+        if h.qk_norm == "bare, after":
+            q, k = F.rms_norm(q, q.shape[-1:]), F.rms_norm(k, k.shape[-1:])
+        if h.qk_norm == "unit length":
             q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
         scale = {"head": q.size(-1), "width": D, "none": 1}[h.scale] ** -0.5
         if h.kernel == "sdpa":
@@ -181,6 +201,7 @@ class Attention(Nameless):
 
 
 ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": lambda x: x * x.sigmoid(), "mish": F.mish}
+ACTIVATIONS["relu2"] = lambda x: x.clamp(min=0) ** 2
 ACTIVATIONS["gelu_tanh"] = lambda x: x / 2 * (1 + ((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh())
 
 
@@ -289,7 +310,9 @@ class Hobby(Nameless):
         for block in self["blocks"]:
             x = block(x, visible)
         logits = self["head"](self["last"](x)) * h.logit_scale
-        return 30 * (logits / 30).tanh() if h.fault == "soft cap" else logits
+        if h.fault == "hard cap":
+            logits = logits.clamp(max=1)
+        return h.logit_cap * (logits / h.logit_cap).tanh() if h.logit_cap else logits
 
     def finish(self, logits, targets):
         loss = None if targets is None else F.cross_entropy(logits.flatten(0, 1), targets.flatten())

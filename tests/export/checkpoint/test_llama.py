@@ -47,8 +47,11 @@ def test_a_config_from_transformers_4(export, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "'llama3' rope scaling"),
-        ({"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 2}}, "'linear' rope scaling"),
+        (
+            {"rope_parameters": {"rope_type": "llama3", "factor": 8}},
+            "rope scaling, or other rotary speeds that follow no theta (rope_type 'llama3')",
+        ),
+        ({"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 2}}, "follow no theta (type 'linear')"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
     ],
 )
@@ -101,9 +104,11 @@ def test_another_family_under_the_same_names_is_refused(export):
     assert "model_type 'gemma'" in export.refusal({"model": model.state_dict(), "config": config})
 
 
-def test_a_head_size_of_its_own_is_refused(export, tmp_path):
-    llama(head_dim=16).save_pretrained(tmp_path / "llama")
-    assert "head size is not the width over the head count" in export.refusal(tmp_path / "llama")
+def test_a_head_size_of_its_own(export, tmp_path):
+    (theirs := llama(head_dim=16)).save_pretrained(tmp_path / "llama")
+    assert_agree(export(tmp_path / "llama"), theirs)
+    edit_json(tmp_path / "llama/config.json", num_attention_heads=8)
+    assert "head_dim is in conflict" in export.refusal(tmp_path / "llama", "--force")
 
 
 def as_llama2c(model):
@@ -155,6 +160,7 @@ def test_smollm2(export):
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct", *files)
     ours, theirs = export(folder), transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert sum(p.numel() for p in ours.parameters()) < 135e6 and ours.config.n_kv_head == 3
     ids = tokenizer("The 3 little foxes did not like the rain, so", return_tensors="pt").input_ids
     assert ours.tokenizer.encode("The 3 little foxes did not like the rain, so") == ids[0].tolist()
     greedy = theirs.generate(ids, max_new_tokens=100, do_sample=False, eos_token_id=None)

@@ -39,14 +39,14 @@ def test_habits_together(tmp_path, seed):
 
 PLACES = {
     "no mask": "in block 0, attention sees later tokens",
-    "experts": "from block 0 on, its linear layers .* Experts",
-    "alibi": "in block 0, attention weighs tokens by their distance",
-    "soft cap": "first differ after the head",
-    "parallel": "first differ in block 0, at the input of its MLP",
+    "experts": "a mixture of experts",
+    "alibi": "attention weighs tokens by their distance.*in block 0",
+    "hard cap": "first differ after the head",
+    "parallel": "parallel blocks.*in block 0",
     "local": "in block 0, it attends to the last 25 tokens: block_size=25 would do",
-    "embedding norm": "in block 0",
-    "mish": "in block 0, the MLP's activation",
-    "qk norm": "in block 0, attention's scores",
+    "embedding norm": "a norm after adding positions",
+    "mish": "an activation that TinyLM lacks: in block 0",
+    "qk LayerNorm": "not one RMSNorm for each head: LayerNorm",
     "last block": "first differ in block 1, at its activation",
 }
 
@@ -118,7 +118,7 @@ def test_corrupting_any_tensor_fails_the_proof(tmp_path, monkeypatch, name):
         export(hobby.hobby(), tmp_path / "out")
 
 
-@pytest.mark.parametrize("fault", [None, "soft cap"])
+@pytest.mark.parametrize("fault", [None, "hard cap"])
 def test_the_model_is_left_as_it_was(tmp_path, fault):
     model = hobby.hobby(trap="counts its calls", fault=fault).half().train()
     model["blocks"][0].eval()

@@ -50,7 +50,7 @@ def test_local_attention_in_any_block(tmp_path, reaches, block):
 
 
 def test_a_shorter_window_is_not_advised_where_it_would_not_do(tmp_path):
-    model = variant(attend=nearby, forward=lambda self, ids: Plain.forward(self, ids).tanh())(reaches=(9, 9))
+    model = variant(attend=nearby, forward=lambda self, ids: Plain.forward(self, ids).sin())(reaches=(9, 9))
     assert "would do" not in (message := refusal(model, tmp_path)) and "after the head" in message
 
 
