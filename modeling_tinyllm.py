@@ -1617,12 +1617,12 @@ class Writer:
         self.details = options.pop("details", False)
 
         stops = as_list(options.pop("stop", None)) + (self.chat.stops if self.chat else [])
-        stops, stop_ids = split_stops(tokenizer, stops)
+        stops = [check_stop(tokenizer, stop) for stop in stops]
+        stop_ids = [tokenizer.vocab[stop] for stop in stops if stop in tokenizer._codec.special]
         ends = frozenset([*tokenizer.end_ids, *as_list(model.config.eos_token_id), *stop_ids])
         slide = options.pop("slide", None)
-        limits = Limits(
-            model.block_size, max(1, model.block_size // 4) if slide is None else slide, max_new_tokens, ends
-        )
+        slide = max(1, model.block_size // 4) if slide is None else slide
+        limits = Limits(model.block_size, slide, max_new_tokens, ends)
 
         if (seed := options.pop("seed", None)) is not None:
             check_integer("seed", seed, 0, 2**64 - 1)
@@ -1743,18 +1743,15 @@ def strip_pieces(pieces: Iterable[str]) -> Iterator[str]:
         yield piece
 
 
-def split_stops(tokenizer: Tokenizer, stops: list[str]) -> tuple[list[str], list[int]]:
-    """The stop strings, and the special tokens among them: those never show in the text."""
-    stops = [compose_hangul(tokenizer, check_text("stop", text)) for text in stops]
-    ids = []
-    for text in stops:
-        if not text:
-            raise ValueError("a stop string is empty: leave it out")
-        if text in tokenizer._codec.special:
-            ids.append(tokenizer.vocab[text])
-        elif inside := [token for token in tokenizer._codec.special if token in text]:
-            raise ValueError(f"the stop string {text!r} can never match: pass the special token {inside[0]} alone")
-    return stops, ids
+def check_stop(tokenizer: Tokenizer, stop: Any) -> str:
+    """Text, or one special token: those never show in the text."""
+    stop = compose_hangul(tokenizer, check_text("stop", stop))
+    if not stop:
+        raise ValueError("a stop string is empty: leave it out")
+    inside = [token for token in tokenizer._codec.special if token in stop]
+    if inside and stop not in inside:
+        raise ValueError(f"the stop string {stop!r} can never match: pass the special token {inside[0]} alone")
+    return stop
 
 
 def encode_typed(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], str]:
