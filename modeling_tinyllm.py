@@ -1637,12 +1637,12 @@ class Writer:
         self.texts: dict[Row, tuple[Detokenizer, StopMatcher]] = {}
         for prompt in prompts:
             if self.chat:
-                ids, owed = self.chat.encode_prompt(prompt, model.block_size), ""
+                ids, space = self.chat.encode_prompt(prompt, model.block_size), ""
             else:
-                ids, owed = encode_typed(tokenizer, prompt)
+                ids, space = encode_typed(tokenizer, prompt)
             row = Row(ids, limits)
-            self.texts[row] = (Detokenizer(tokenizer, row.window, hidden, owed), StopMatcher(stops))
-            if owed and tokenizer._unspaced is not None:
+            self.texts[row] = (Detokenizer(tokenizer, row.window, hidden, space), StopMatcher(stops))
+            if space and tokenizer._unspaced is not None:  # the first token has to bring it
                 self.sampler.banned_first[row] = tokenizer._unspaced.to(device)
 
     def write(self) -> Iterator[tuple[Row, str]]:
@@ -1676,10 +1676,10 @@ class Writer:
 class Detokenizer:
     """Turns one row's tokens into pieces of text, holding back half a character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: frozenset[int], shown: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], hidden: frozenset[int], space: str) -> None:
         self.codec = tokenizer._codec
         self.hidden = hidden
-        self.shown = shown  # the start of the text, which the prompt has already shown
+        self.space = space  # which ended the prompt, and which the model writes again
         self.context = [token for token in prompt if token not in tokenizer.special_ids]  # spacing depends on it
         self.pending: list[int] = []
 
@@ -1687,8 +1687,8 @@ class Detokenizer:
         if token not in self.hidden:
             self.pending.append(token)
         if piece := self.release(is_last):
-            piece = piece.removeprefix(self.shown)
-            self.shown = ""
+            piece = piece.removeprefix(self.space)
+            self.space = ""
         return piece
 
     def release(self, is_last: bool) -> str:
@@ -1719,7 +1719,7 @@ class StopMatcher:
     def feed(self, piece: str, is_last: bool) -> str:
         text = self.held + piece
         end = len(text)
-        if not is_last:
+        if not is_last:  # hold back from where a stop string may have begun
             for stop in self.stops:
                 starts = range(max(0, len(text) - len(stop) + 1), end)
                 end = next((start for start in starts if stop.startswith(text[start:])), end)
