@@ -2935,12 +2935,8 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
-def pick_options(args: argparse.Namespace) -> Settings:
-    return {name: value for name, value in vars(args).items() if name in Keywords.__annotations__ and value is not None}
-
-
-def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace) -> str:
-    writer = Writer(model, [prompt], args.max_new_tokens, **pick_options(args))
+def print_stream(model: TinyLM, prompt: str | Messages, options: Settings) -> str:
+    writer = Writer(model, [prompt], **options)
     (row,) = writer.texts
     if len(row.window) < len(row.prompt):
         notice = f"the model sees only the last {len(row.window):,} of the prompt's {len(row.prompt):,} tokens"
@@ -2956,19 +2952,19 @@ def print_stream(model: TinyLM, prompt: str | Messages, args: argparse.Namespace
     return text
 
 
-def hold_chat(model: TinyLM, args: argparse.Namespace) -> None:
-    history = [] if args.system is None else [{"role": "system", "content": args.system}]
-    model.chat([*history, {"role": "user", "content": ""}], 0, **pick_options(args))  # fail before anything is typed
+def hold_chat(model: TinyLM, system: str | None, first_line: str, options: Settings) -> None:
+    history = [] if system is None else [{"role": "system", "content": system}]
+    Writer(model, [[*history, {"role": "user", "content": ""}]], **options)  # fail before anything is typed
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # line editing
     lines = iter(lambda: input("> " if is_typed else ""), None)
     with contextlib.suppress(EOFError):
-        for line in filter(str.strip, itertools.chain([args.prompt or ""], lines)):
+        for line in filter(str.strip, itertools.chain([first_line], lines)):
             message = {"role": "user", "content": line}
             try:
-                reply = print_stream(model, [*history, message], args)
+                reply = print_stream(model, [*history, message], options)
                 history += [message, {"role": "assistant", "content": reply}]
             except ValueError as error:  # a bad message need not end the conversation
                 if not is_typed:
@@ -3025,6 +3021,8 @@ def run_command(command: Callable[[], None]) -> int:
 
 def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
     args = make_parser().parse_args(argv)
+    names = ("max_new_tokens", *Keywords.__annotations__)
+    options = {name: value for name, value in vars(args).items() if name in names and value is not None}
 
     def command() -> None:
         if args.system is not None and not args.chat:
@@ -3035,11 +3033,11 @@ def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
         elif args.score:
             print_score(model, args.score)
         elif args.chat:
-            hold_chat(model, args)
+            hold_chat(model, args.system, args.prompt or "", options)
         elif args.prompt is not None:
-            print_stream(model, args.prompt, args)
+            print_stream(model, args.prompt, options)
         elif not sys.stdin.isatty():
-            print_stream(model, sys.stdin.read().removesuffix("\n"), args)
+            print_stream(model, sys.stdin.read().removesuffix("\n"), options)
         else:
             raise ValueError('give a prompt such as "Once upon a time", or one of --chat, --score and --info')
 
