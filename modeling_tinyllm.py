@@ -2921,17 +2921,17 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     stated = {"n_head": args.n_head, "activation": args.activation}
     places = [fetch_folder(args.model)] if args.model else [Path(__file__).parent, Path.cwd()]
     for place in places:
-        found = [place] if place.is_file() else sorted(place.glob("*.pt"))
-        if locate_file(place, WEIGHTS).exists() or ((place / CONFIG).exists() and not found):
+        checkpoints = [place] if place.is_file() else sorted(place.glob("*.pt"))
+        if locate_file(place, WEIGHTS).exists() or ((place / CONFIG).exists() and not checkpoints):
             model = cls.from_pretrained(place, args.device, quantize=args.quantize)
             for setting in stated:
                 check_agreement(setting, find_claims(setting, {"you": stated, CONFIG: vars(model.config)}))
             return model
-        if len(found) > 1:
-            raise ValueError(f"choose a checkpoint with --model: {', '.join(map(str, found))}")
-        if found:
+        if len(checkpoints) > 1:
+            raise ValueError(f"choose a checkpoint with --model: {', '.join(map(str, checkpoints))}")
+        if checkpoints:
             trust = args.trust_checkpoint
-            return cls.from_checkpoint(found[0], args.device, trust=trust, quantize=args.quantize, **stated)
+            return cls.from_checkpoint(checkpoints[0], args.device, trust=trust, quantize=args.quantize, **stated)
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
