@@ -2623,25 +2623,24 @@ def compute_checksum(text: bytes) -> int:
 
 def is_edited(model_file: Path) -> bool:
     """Whether it is neither this file nor an earlier release's."""
-    return model_file.is_file() and compute_checksum(model_file.read_bytes()) not in (
-        compute_checksum(read_own_source()),
-        *EARLIER_RELEASES,
-    )
+    known = (compute_checksum(read_own_source()), *EARLIER_RELEASES)
+    return model_file.is_file() and compute_checksum(model_file.read_bytes()) not in known
 
 
 def check_nothing_is_lost(folder: Path, stage: Path) -> None:
     """A save replaces only a model's own files: no edited model file, nor one that an add-on was made for."""
-    is_ours = holds_a_model(folder)
-    if is_ours and is_edited(folder / MODEL_FILE) and not list_add_ons(folder):
-        raise ValueError(f"{folder / MODEL_FILE} is edited, or a later release's: import that one, or move it away")
-    for new in stage.iterdir():
-        old = folder / new.name
-        needs_to_stay = not is_ours or (new.name == MODEL_FILE and list_add_ons(folder))
-        if needs_to_stay and old.exists() and old.read_bytes().splitlines() != new.read_bytes().splitlines():
-            if is_ours:
-                advice = "keep a copy of any edits, and export the folder onto itself, with --force"
-                raise ValueError(f"{old} is edited or is another release's, and has add-ons: {advice}")
-            raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
+    model_file = folder / MODEL_FILE
+    if not holds_a_model(folder):
+        for new in stage.iterdir():
+            old = folder / new.name
+            if old.exists() and old.read_bytes().splitlines() != new.read_bytes().splitlines():
+                raise ValueError(f"{old} is not part of a TinyLM's folder, and would be lost: save to another folder")
+    elif list_add_ons(folder):
+        if model_file.exists() and compute_checksum(model_file.read_bytes()) != compute_checksum(read_own_source()):
+            advice = "keep a copy of any edits, and export the folder onto itself, with --force"
+            raise ValueError(f"{model_file} is edited or is another release's, and has add-ons: {advice}")
+    elif is_edited(model_file):
+        raise ValueError(f"{model_file} is edited, or a later release's: import that one, or move it away")
 
 
 def carry_over(folder: Path, stage: Path) -> list[str]:
