@@ -2653,13 +2653,13 @@ def carry_over(folder: Path, stage: Path) -> list[str]:
         return []
     old_config = read_json(folder / CONFIG)
     new_config = read_json(stage / CONFIG)
-    kept = {key: value for key, value in old_config.items() if key not in Config.__dataclass_fields__}
-    write_json(stage / CONFIG, kept | new_config)
+    unknown = {key: value for key, value in old_config.items() if key not in Config.__dataclass_fields__}
+    write_json(stage / CONFIG, unknown | new_config)
     outdated = [f"{name}/model.{name}" for name in list_add_ons(folder)]  # an add-on's own form of the weights
     kept = parse_json(TOKENIZER_CONFIG, old.get(TOKENIZER_CONFIG, b"{}"))
     if old.get(TOKENIZER) != new.get(TOKENIZER):
         outdated += old
-        kept = {key: value for key, value in kept.items() if key == "auto_map"}
+        kept = {key: value for key, value in kept.items() if key == "auto_map"}  # an add-on's entry
     elif GENERATION_CONFIG in old.keys() - new and old_config.get("eos_token_id") != new_config.get("eos_token_id"):
         settings = read_json(folder / GENERATION_CONFIG) | {"eos_token_id": new_config.get("eos_token_id")}
         write_json(stage / GENERATION_CONFIG, settings)
@@ -2710,7 +2710,8 @@ def lock_folder(folder: Path, stage: Path) -> Iterator[None]:
 
 def replace_files(folder: Path, stage: Path) -> None:
     """If one file changes, that is one rename. Several go through PENDING."""
-    for name in carry_over(folder, stage) if (stage / WEIGHTS).exists() else ():
+    outdated = carry_over(folder, stage) if (stage / WEIGHTS).exists() else []  # a tokenizer may be saved alone
+    for name in outdated:
         if (folder / name).exists() and not (stage / name).exists():
             (stage / name).parent.mkdir(exist_ok=True)
             (stage / (name + GONE)).touch()
@@ -2749,7 +2750,7 @@ def finish_save(folder: Path) -> None:
 
 
 def move_files(names: Iterable[str], source: Path, target: Path) -> None:
-    for name in sorted(names, key=lambda name: (name == CONFIG, name != MODEL_FILE)):
+    for name in sorted(names, key=lambda name: (name == CONFIG, name != MODEL_FILE)):  # config.json last
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(source / name, target / name)
 
