@@ -2409,10 +2409,10 @@ def assemble_model(
         raise ValueError(f"cannot use the device {device!r}: {str(error).splitlines()[0]:.200}") from None
     if quantize and device.type != "cpu":
         raise ValueError(f"int8 runs on the CPU only: on {device}, use dtype=torch.bfloat16")
-    if count_layers(state) != config.n_layer:
+    if count_layers(state) != config.n_layer:  # before so many are built
         raise ValueError(f"the config says n_layer is {config.n_layer}, but the weights have {count_layers(state)}")
     with contextlib.suppress(ValueError):
-        read_own_source()
+        read_own_source()  # now, for a later save: its folder may be gone by then
 
     head = state.pop("head.weight", None) if config.tie_word_embeddings else None
     if head is not None:
@@ -2422,9 +2422,8 @@ def assemble_model(
     if head is not None and not are_equal(head, state["tok.weight"]):
         raise ValueError("head.weight differs from tok.weight: set tie_word_embeddings to false in config.json")
     if cls is not TinyLM:
-        model = construct_model(
-            cls, config, "meta" if cls.__init__ is Network.__init__ else device
-        )  # it may add buffers
+        may_add_buffers = cls.__init__ is not Network.__init__
+        model = construct_model(cls, config, device if may_add_buffers else "meta")
     for name in state:
         state[name] = state[name].detach().to(device, dtype)
     model.load_state_dict({"head.weight": state["tok.weight"]} | state, assign=True)
