@@ -2007,7 +2007,7 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self.template = tokenizer.chat_template or HARNESS_CHAT
         self.mark = str(uuid.uuid4().int)  # which no message holds, and no change of case alters
-        self.cut = f"{self.mark}_"
+        self.cut = f"{self.mark}_"  # put in a text, to split it there later
 
         parts = self.sketch("user", "assistant", "user")
         if len(parts) < 4:
@@ -2015,15 +2015,16 @@ class ChatFormat:
         before, after = parts[len(parts) // 2 - 1 : len(parts) // 2 + 1]  # the reply, which stands in the middle
         markers = {token for token in tokenizer._added if after.startswith(token) and re.search(r"[^\w\s]", token)}
         markers |= tokenizer.vocab.keys() & re.findall(r"<\S+?>|\[\S+?\]", after)
-        self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted
-        self.special = match_any(tokenizer._codec.special | markers)
+        self.unflagged = (markers - tokenizer._codec.special) | tokenizer._unlisted  # special only to us
+        self.finder = match_any(tokenizer._codec.special | markers)
 
         # A reply ends at the token after it, which may be another for the last. Or else at text that opens a turn.
-        self.end_tokens = self.special.findall(after)[:1]
+        self.end_tokens = self.finder.findall(after)[:1]
         with contextlib.suppress(ValueError):
-            self.end_tokens += self.special.findall(self.sketch("user", "assistant")[-1])[:1]
+            self.end_tokens += self.finder.findall(self.sketch("user", "assistant")[-1])[:1]
         self.stops = list(self.end_tokens)
-        for text in () if self.special.search(after) else (after, before):
+        plain_markers = () if self.finder.search(after) else (after, before)
+        for text in plain_markers:
             if text.strip("\t "):
                 self.stops.append(re.sub(r"^\s*\n", "\n", text.rstrip()) or text)
                 with contextlib.suppress(ValueError):
@@ -2057,7 +2058,7 @@ class ChatFormat:
     def disguise(self, text: str) -> str:
         """A special token in a message is kept from the template under another name, which `encode` spells out."""
         text = compose_hangul(self.tokenizer, check_text("a message", text))
-        return self.special.sub(lambda token: f"{self.mark}{token[0].encode().hex()}_", text)
+        return self.finder.sub(lambda token: f"{self.mark}{token[0].encode().hex()}_", text)
 
     def reveal(self, disguised: re.Match[str]) -> str:
         token = bytes.fromhex(disguised[1]).decode()
@@ -2067,8 +2068,8 @@ class ChatFormat:
         """As a whole wherever that can be: some tokenizers put a space before each text."""
         encode = functools.partial(self.tokenizer._codec.encode, plain=False)
         ids = []
-        run = ""
-        for n, part in enumerate(self.special.split(text)):
+        run = ""  # text that is still to be encoded
+        for n, part in enumerate(self.finder.split(text)):
             if self.mark in part:
                 typed = re.sub(f"{self.mark}([0-9a-fA-F]+)_", self.reveal, part).split(self.cut)
                 ids += encode(run) + [i for piece in typed for i in self.tokenizer.encode_plain(piece)]
@@ -2130,10 +2131,10 @@ class ChatFormat:
 
     def find_replies(self, messages: Messages, text: str) -> Iterator[int]:
         """Where each reply starts and ends in the text: from where `chat` prompts for it to where `chat` stops."""
-        marked, owners = self.mark_ends(messages, text)
+        marked, owners = self.mark_ends(messages, text)  # which message's content ends at each place
         places = [0, *owners, len(text)]
-        ends = {n: place for place, n in reversed(owners.items())}
-        tails: dict[Any, str] = {}
+        ends = {n: place for place, n in reversed(owners.items())}  # where each content first ends
+        tails: dict[Any, str] = {}  # what follows a last content. Kept by role for prompts, so the work is linear
 
         def follow(place: int, count: int, is_prompt: bool) -> int:
             """How far from a content's end the text goes on as it does with only the first `count` messages."""
@@ -2148,7 +2149,7 @@ class ChatFormat:
             return whole.end() if whole else place + count_shared(tails[key], text[place : place + len(tails[key])])
 
         stops = match_any(self.stops)
-        end = 0
+        end = 0  # of the reply before
         for n, message in enumerate(messages):
             if message["role"] != "assistant" or not (n in ends or n - 1 in ends or end):  # old turns may be left out
                 continue
