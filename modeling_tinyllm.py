@@ -1920,7 +1920,7 @@ def compile_template(source: str) -> Any:
     """As transformers does, in a sandbox, but with each value that it computes metered. jinja2 comes with torch."""
     from jinja2 import nodes
 
-    def metered(parent: Any, child: Any) -> Any:
+    def add_meter(parent: Any, child: Any) -> Any:
         is_argument = isinstance(parent, nodes.Filter | nodes.Call) and any(child is arg for arg in parent.args)
         is_used = isinstance(parent, nodes.Output) or (isinstance(parent, nodes.For) and child is parent.iter)
         is_made = isinstance(child, nodes.Call | nodes.Filter | nodes.BinExpr | nodes.Concat | nodes.Compare)
@@ -1935,7 +1935,8 @@ def compile_template(source: str) -> Any:
     check_names(target.attr for target in tree.find_all(nodes.NSRef))
     for node in list(tree.find_all(nodes.Node)):
         for field, held in node.iter_fields():
-            setattr(node, field, [metered(node, one) for one in held] if type(held) is list else metered(node, held))
+            metered = [add_meter(node, child) for child in held] if type(held) is list else add_meter(node, held)
+            setattr(node, field, metered)
     return sandbox.from_string(tree)
 
 
@@ -1956,7 +1957,7 @@ def make_sandbox() -> Any:
     def meter_argument(context: Any, value: Any) -> Any:  # a number may be a width, or a count of digits
         return meter(context, value, 100 * abs(value) if type(value) is int else 0)
 
-    def operate(context: Any, operator: str, a: Any, b: Any) -> Any:  # these two are metered before they are done
+    def multiply(context: Any, operator: str, a: Any, b: Any) -> Any:  # * and ** are metered before they are done
         is_repeated = operator == "**" or not all(isinstance(x, int | float) for x in (a, b))
         meter(context, None, math.prod(abs(x) if is_repeated and type(x) is int else sys.getsizeof(x) for x in (a, b)))
         return sandbox.binop_table[operator](a, b)
@@ -1964,7 +1965,7 @@ def make_sandbox() -> Any:
     sandbox: Any = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     sandbox.add_extension("jinja2.ext.loopcontrols")
     sandbox.intercepted_binops = {"*", "**"}
-    sandbox.call_binop = operate
+    sandbox.call_binop = multiply
     sandbox.filters.update(meter=pass_context(meter), meter_argument=pass_context(meter_argument))
     sandbox.filters["generation"] = pass_context(lambda context, text: context["<cut>"] + text + context["<cut>"])
     sandbox.filters["tojson"] = to_json
