@@ -1251,7 +1251,6 @@ def is_sound(bind: Callable[[Tensor, Tensor], Function]) -> bool:
 CHAT_TOKENS = ("<|user|>", "<|assistant|>", "<|eot|>")
 CONTROL_TOKENS = ("<|endoftext|>", *CHAT_TOKENS)
 END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "[EOS]", "<EOS>", "<|end_of_text|>", "<|im_end|>")
-OWN_NAMES = ("extra_special_tokens", "model_specific_special_tokens")
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 ASCII_WORDS = re.compile(r"'s|'t|'re|'ve|'m|'ll|'d| ?[A-Za-z]+| ?[0-9]+| ?[^\sA-Za-z0-9]+|\s+(?!\S)|\s+", re.ASCII)
 
@@ -1305,8 +1304,8 @@ class Tokenizer:
         ends += as_list(parse_json(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}")).get("eos_token_id"))
         self.end_ids = [i for i in dict.fromkeys([*ends, self.vocab.get("<|eot|>")]) if i in self._ids]
         self.eos_token_id = next((i for i in ends if i in self._ids), None)
-        for i in self._codec.prefix[:1]:
-            self._named.setdefault("bos_token", self.decode([i]))
+        if self._codec.prefix:
+            self._named.setdefault("bos_token", self.decode(self._codec.prefix[:1]))
         if self.eos_token_id is not None:
             self._named.setdefault("eos_token", self.decode([self.eos_token_id]))
 
@@ -1386,7 +1385,8 @@ class Tokenizer:
 
 def find_named_tokens(settings: Settings) -> dict[str, str]:
     """`bos_token` and the like, from a tokenizer's settings in transformers' format."""
-    groups = [group for group in map(settings.get, OWN_NAMES) if isinstance(group, dict)]
+    extras = map(settings.get, ("extra_special_tokens", "model_specific_special_tokens"))
+    groups = [group for group in extras if isinstance(group, dict)]
     named = {name: token for group in (settings, *groups) for name, token in group.items() if name.endswith("_token")}
     named = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
     return {name: token for name, token in named.items() if isinstance(token, str)}
@@ -1407,9 +1407,9 @@ def find_builtin_kind(spec: Settings) -> str | None:
         or (template.get("type", "ByteLevel") != "ByteLevel" and len(template.get("single", ())) != 1)
     ):
         return None
-    version_1 = split.get("type") == "ByteLevel"
-    version_2 = split == {"type": "Split", "pattern": {"Regex": {"pattern": GPT2_WORDS, "syntax": "fancy_regex"}}}
-    if (version_1 or (version_2 and model.get("byte_level"))) and decoder in ("ByteLevel", None):
+    is_byte_level = split.get("type") == "ByteLevel"  # a later file says so in its model, and has the pattern here
+    is_gpt2_split = split == {"type": "Split", "pattern": {"Regex": {"pattern": GPT2_WORDS, "syntax": "fancy_regex"}}}
+    if (is_byte_level or (is_gpt2_split and model.get("byte_level"))) and decoder in ("ByteLevel", None):
         return None if model.get("unk_token") else "bytes"
     return None if split or model["merges"] or model.get("byte_level") or decoder != "Fuse" else "characters"
 
@@ -1426,10 +1426,10 @@ class BuiltinCodec:
         self.kind = kind
         self.prefix: list[int] = []
         self.suffix: list[int] = []
-        split = spec.get("pre_tokenizer") or {}
-        self.leading_space = split.get("add_prefix_space")
-        self.split = split_words if split.get("use_regex", True) else lambda text: [text]
-        self.words: dict[str, list[int]] = {}
+        pre_tokenizer = spec.get("pre_tokenizer") or {}
+        self.leading_space = pre_tokenizer.get("add_prefix_space")
+        self.split = split_words if pre_tokenizer.get("use_regex", True) else lambda text: [text]
+        self.words: dict[str, list[int]] = {}  # those that have been encoded
         self.pieces = pieces = spec["model"]["vocab"]
         pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"])
         self.merges = {(pieces[a], pieces[b]): (rank, pieces[a + b]) for rank, (a, b) in enumerate(pairs)}
@@ -1441,7 +1441,7 @@ class BuiltinCodec:
         self.vocab: dict[str, int] = pieces | {content: i for i, content in enumerate(new, len(pieces))}
         self.special = {content for content, token in added.items() if token.get("special")}
         self.finders = []
-        for normalized in (False, True):
+        for normalized in (False, True):  # the order in which `tokenizers` looks for added tokens
             if contents := [content for content in added if bool(added[content].get("normalized")) is normalized]:
                 self.finders.append(match_any(contents))
 
@@ -1454,17 +1454,17 @@ class BuiltinCodec:
         self.lone_bytes = {0xDC00 + BYTE_OF[token]: token for token in shared}
         self.unfinished = ("\ufffd", *shared)  # text that ends so may be half a character
 
-    def encode(self, text: str, plain: bool, finder: int = 0) -> list[int]:
+    def encode(self, text: str, plain: bool, depth: int = 0) -> list[int]:
         """Cut out the added tokens, one pass a finder, and encode what lies between them."""
-        if finder == len(self.finders):
+        if depth == len(self.finders):
             return self.encode_bytes(text) if self.kind == "bytes" else self.encode_characters(text)
         ids = []
         done = 0
-        for match in self.finders[finder].finditer(text):
+        for match in self.finders[depth].finditer(text):
             if not (plain and match[0] in self.special):
-                ids += [*self.encode(text[done : match.start()], plain, finder + 1), self.vocab[match[0]]]
+                ids += [*self.encode(text[done : match.start()], plain, depth + 1), self.vocab[match[0]]]
                 done = match.end()
-        return ids + self.encode(text[done:], plain, finder + 1)
+        return ids + self.encode(text[done:], plain, depth + 1)
 
     def encode_characters(self, text: str) -> list[int]:
         ids = list(map(self.pieces.get, text, itertools.repeat(self.unknown)))
