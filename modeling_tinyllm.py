@@ -2170,7 +2170,7 @@ class ChatFormat:
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 ACTIVATION_NAME = "(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?"
-MODELS_OWN = r"model|net|gpt|lm|transformer|decoder|arch|conf|cfg|json|arg|param|setting|block|layer|mlp|ff|^\d"
+MODEL_PARTS = r"model|net|gpt|lm|transformer|decoder|arch|conf|cfg|json|arg|param|setting|block|layer|mlp|ff|^\d"
 SETTING_NAMES = {
     "n_head": "(n|num)_?(attention_)?heads?|heads",
     "activation": f"((hidden|mlp|ffn?|feed_?forward|model)_)?{ACTIVATION_NAME}",
@@ -2257,7 +2257,8 @@ def find_settings(checkpoint: Any) -> Sources:
         if settings.get("init_from", "scratch") != "scratch":  # nanoGPT and llama2.c then ignored the shape here
             settings = {key: value for key, value in settings.items() if key not in ("n_head", "n_heads")}
         _, is_nested, part = where.lower().rpartition(".")
-        if is_nested and not re.search(MODELS_OWN, part) and not any(is_key_of("n_head", key) for key in settings):
+        if is_nested and not re.search(MODEL_PARTS, part) and not any(is_key_of("n_head", key) for key in settings):
+            # Another part's, such as a probe's: its activation is only a near miss.
             settings = {f"{part}_{k}" if is_key_of("activation", k) else k: v for k, v in settings.items()}
         sources[where or "the checkpoint"] = settings
         for entry in getattr(place, "_metadata", {}).values():
