@@ -1008,9 +1008,9 @@ class TinyLM(Network):
         record = {"changed": change} if change else dict(vars(self.config))
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["tinyllm"] = record
-        shape = dataclasses.replace(self.config, eos_token_id=None)
-        if change or shape.activation != "gelu" or shape.format_version > 1:
-            text = json.dumps(record if change else vars(shape)).encode()
+        network = dataclasses.replace(self.config, eos_token_id=None)  # end tokens change no logits
+        if change or network.activation != "gelu" or network.format_version > 1:
+            text = json.dumps(record if change else vars(network)).encode()
             destination[prefix + RECORD] = torch.tensor([*text], dtype=torch.float32, device=self.tok.weight.device)
 
     def _load_from_state_dict(self, state: State, prefix: str, metadata: Any, *args: Any) -> None:  # type: ignore[override]
@@ -1120,7 +1120,7 @@ def step_through_forward(model: Network, rows: list[Row]) -> Tensor:
 
 
 def check_same_logits(model: Network, plain: Network) -> None:
-    window = [n * 7919 % model.vocab_size for n in range(min(model.block_size, 1024))]
+    window = [n * 7919 % model.vocab_size for n in range(min(model.block_size, 1024))]  # ids from all over
     batch = make_batch([window], model.tok.weight.device, [len(window)])
     theirs = run_forward(model, batch)
     ours = run_forward(plain, batch)
@@ -1805,7 +1805,7 @@ class ScoredText:
             fault = "too short" if text else "empty"
             raise ValueError(f"the text to score {text!r} is {fault}: nothing is left to predict")
         self.characters = len(text)
-        if not unscored:
+        if not unscored:  # the very first token is not predicted, so its characters do not count
             start = tokenizer.decode(self.ids[:1]).rstrip("\ufffd")
             if not (context + text).startswith(" "):
                 start = start.lstrip(" ")  # some tokenizers add one
@@ -1816,7 +1816,7 @@ class ScoredText:
         logprobs = self.logprobs[self.first :]
         nats = -math.fsum(logprobs)
         loss = nats / len(logprobs)
-        perplexity = math.inf if loss > 709 else math.exp(loss)
+        perplexity = math.inf if loss > 709 else math.exp(loss)  # which would overflow
         return Score(logprobs, loss, perplexity, nats / math.log(2) / max(1, self.characters))
 
 
