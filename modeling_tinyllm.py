@@ -2524,12 +2524,11 @@ def read_between_saves(folder: Path, read: Callable[[Path], Item]) -> Item:
         before = list(stamp())
         try:
             result = read(folder)
+            if list(stamp()) == before:
+                return result
         except Exception:  # a file that goes meanwhile fails in many ways
             if list(stamp()) == before:
                 raise
-        else:
-            if list(stamp()) == before:
-                return result
 
 
 def read_config(path: Path) -> Config:
