@@ -98,6 +98,8 @@ def find_heads(mix: Mix, dtypes: Sequence[torch.dtype], generator: torch.Generat
     """`dtypes` are those that its rotary positions may have been rounded to."""
     values = find_values(mix)
     check_causal(mix, values)
+    if any(linear.tanh_input is not None for linear in mix.block["qkv"]):
+        raise Blocked(Obstacle.SCORE_CAP)
     outputs = torch.randn(mix.zeros().shape, generator=generator) / 2
     expected = mix(outputs)
     plains = list(fit_heads(mix, values, generator))

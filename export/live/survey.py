@@ -78,8 +78,6 @@ def survey_stream(stages: Stages) -> Iterator[tuple[Obstacle, str]]:
             yield Obstacle.BRANCH_NORM, where
         if any(linear.norms for linear in block["up"]):
             yield Obstacle.MLP_NORM, where
-        if any(linear.tanh_input is not None for linear in block["qkv"]):
-            yield Obstacle.SCORE_CAP, where
         if any(number < block["qkv"][0].number for linear in block["qkv"] for number in linear.added):
             yield Obstacle.VALUE_RESIDUAL, where
         if attention.number not in block["up"][0].flow.layers:
@@ -110,7 +108,6 @@ def survey_attention(subject: Subject, stages: Stages, window: int, found: Obsta
             if n < 2 and Obstacle.LOCAL_ATTENTION not in found:
                 with noting(found):
                     check_causal(replace(mix, ids=subject.ids(window)), values, n)
-            if Obstacle.SCORE_CAP not in found:  # which would distort what is measured
-                thetas[find_heads(mix, subject.roundings, torch.Generator().manual_seed(0)).theta] = n
+            thetas[find_heads(mix, subject.roundings, torch.Generator().manual_seed(0)).theta] = n
     if len(thetas) > 1:
         found[Obstacle.MIXED_THETAS] = " and ".join(f"theta {theta:g}" if theta else "none" for theta in thetas)
