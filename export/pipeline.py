@@ -107,7 +107,7 @@ def publish(found: Found, destination: Destination, options: Options) -> Report:
             target.write(model, stage)
         for target in targets:
             proof = proof.join(target.check(stage, model, found.evidence))
-        write_card(stage, destination, model, targets, proof, options.license)
+        about_card = write_card(stage, destination, model, targets, proof, options.license)
         files = list_files(stage)
-    facts = found.facts | describe_shape(model.config) | proof.facts | destination.describe_kept(files)
+    facts = found.facts | describe_shape(model.config) | proof.facts | about_card | destination.describe_kept(files)
     return Report(destination.folder, files, model.config, proof.max_error, facts, proof.tolerance)

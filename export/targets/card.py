@@ -1,6 +1,5 @@
 """The model card. It is made from the config and the tokenizer alone, so no path or training setting can leak."""
 
-import contextlib
 import json
 import re
 from pathlib import Path
@@ -8,27 +7,29 @@ from pathlib import Path
 from modeling_tinyllm import TinyLM, Tokenizer, read_text
 
 from ..proof import Proof
+from ..report import Facts
 from .destination import CARD, Destination
-from .passages import mark_passage, refresh_passages
+from .passages import PROMPT, add_markers, mark_passage, refresh_passages
 from .target import Target
 
 FRONT_MATTER = "---\npipeline_tag: text-generation\ntags: [tinyllm]\n---\n"
-PROMPT = "Once upon a time"
 
 
 def write_card(
     stage: Path, destination: Destination, model: TinyLM, targets: list[Target], proof: Proof, license_id: str | None
-) -> None:
+) -> Facts:
     """A new card, or the folder's with export's own passages brought up to date."""
     path = destination.folder / CARD
     old = read_text(path) if path.is_file() and path.stat().st_size else None
     passages = make_passages(model, [target.note for target in targets if target.note], proof.claim)
+    edited: list[str] = []
     if old is None:
         card = FRONT_MATTER + "\n\n".join(mark_passage(name, text) for name, text in passages.items()) + "\n"
     else:
         if destination.is_the_source():  # what was proved of these weights still holds
             del passages["proof"]
-        card = refresh_passages(old, passages)
+        marked = add_markers(old, lambda prompt: bool(model.tokenizer and can_spell(model.tokenizer, prompt)))
+        card, edited = refresh_passages(marked, passages)
     for target in targets:
         if target.library and "\ntags: [tinyllm]\n" in card:
             card = set_metadata(card, "library_name", target.library)
@@ -36,6 +37,7 @@ def write_card(
         card = set_metadata(card, "license", json.dumps(license_id.lower()))
     if card != old:
         (stage / CARD).write_text(card, "utf-8")
+    return {"card": f"keeps these passages as you edited them, so check them: {', '.join(edited)}"} if edited else {}
 
 
 def make_passages(model: TinyLM, add_on_notes: list[str], claim: str) -> dict[str, str]:
@@ -66,12 +68,17 @@ def make_passages(model: TinyLM, add_on_notes: list[str], claim: str) -> dict[st
     }
 
 
+def can_spell(tokenizer: Tokenizer, text: str) -> bool:
+    try:
+        spelled = tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True)
+    except ValueError:
+        return False
+    return spelled.strip().lower() == text.strip().lower()
+
+
 def choose_prompt(tokenizer: Tokenizer) -> str:
-    """One that this tokenizer can spell."""
-    with contextlib.suppress(ValueError):
-        spelled = tokenizer.decode(tokenizer.encode(PROMPT), skip_special_tokens=True)
-        if spelled.strip().lower() == PROMPT.lower():
-            return PROMPT
+    if can_spell(tokenizer, PROMPT):
+        return PROMPT
     texts = [tokenizer.decode([i], skip_special_tokens=True) for i in sorted(tokenizer.vocab.values())[:1000]]
     return max(texts, key=lambda text: (text.isalpha(), bool(text.strip())))
 

@@ -154,6 +154,23 @@ def test_a_passage_that_its_owner_has_edited_is_theirs(export, model):
     text = card.read_text()
     assert f"of {sum(p.numel() for p in bigger.parameters()):,} parameters, by me\n" in text
     assert "My GPT has 2 layers" in text and "3 layers" not in text
+    assert "as you edited them, so check them: shape" in export.said
+
+
+def test_a_formatter_makes_no_passage_the_owners(export, model):
+    export_function(model, export.out, no_tokenizer=True)
+    card = export.out / "README.md"
+    card.write_text(card.read_text().replace("-->\n", "-->\n\n").replace("attention heads", "attention\nheads"))
+    export(tiny(n_layer=3).state_dict(), "--force")
+    assert "3 layers" in card.read_text() and "As exported" not in card.read_text()
+
+
+def test_what_is_written_under_an_empty_passage_keeps_its_line(export, model):
+    export(model.state_dict())
+    card = export.out / "README.md"
+    card.write_text(re.sub(r"(proof 0 .*\n)", r"\1## Training", card.read_text()))
+    export_function(model, export.out, force=True)
+    assert "trained model's.\n\n## Training\n" in card.read_text()
 
 
 UNMARKED_CARD = """\
@@ -182,13 +199,26 @@ print(model.complete('My own prompt'))
 
 
 @pytest.mark.parametrize("is_the_same_model", [True, False])
-def test_a_card_without_markers_is_refreshed_and_keeps_what_its_owner_wrote(export, is_the_same_model):
-    tiny().save_pretrained(export.out)
+def test_a_card_without_markers_is_refreshed_and_keeps_what_its_owner_wrote(export, model, is_the_same_model):
+    model.save_pretrained(export.out)
     (export.out / "README.md").write_text(UNMARKED_CARD)
-    export(export.out if is_the_same_model else tiny(n_layer=3).state_dict(), "--force", "--transformers")
+    export(
+        export.out if is_the_same_model else tiny(n_layer=3).state_dict(),
+        "--force",
+        "--transformers",
+        "--tokenizer",
+        export.out,
+    )
     text = (export.out / "README.md").read_text()
     assert all(own in text for own in ("Mine, above.", "Mine, after.", "My own prompt", "trust_remote_code"))
     assert ("within 1.4e-06" in text) == ("with 2 layers" in text) == is_the_same_model
+
+
+def test_an_unmarked_example_that_the_new_model_cannot_spell_is_replaced(export):
+    export.out.mkdir()
+    (export.out / "README.md").write_text(UNMARKED_CARD)
+    export(tiny(vocab_size=2).state_dict(), "--force", "--tokenizer", "가나")
+    assert "model.complete('가')" in (export.out / "README.md").read_text("utf-8")
 
 
 def test_the_cards_install_line_brings_numpy(export, model):
