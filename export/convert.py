@@ -35,7 +35,7 @@ class Part(NamedTuple):
     scale: Scale = 1.0  # on its output
 
 
-Parts = dict[tuple[int | None, str], Part]  # by the block's number, if it is in one, and the role
+PartsByRole = dict[tuple[int | None, str], Part]  # by the block's number, if it is in one, and the role
 
 
 class Norm(NamedTuple):
@@ -76,7 +76,7 @@ class Heads:
         if query_scale == key_scale == 1 and rows.equal(torch.arange(len(rows))):
             return theirs
         if len(theirs) != rows.max() + 1:
-            raise ValueError(f"one block has {len(theirs)} queries, keys and values, and the first {rows.max() + 1}")
+            raise ValueError(f"the queries, keys and values have {len(theirs)} rows, and their heads {rows.max() + 1}")
         ours = theirs[rows]
         if query_scale != 1 or key_scale != 1:
             ours = ours.float()
@@ -102,7 +102,7 @@ class Recipe:
     fills_gains: bool = True  # with ones, likewise
 
 
-def make_model(parts: Parts, recipe: Recipe) -> TinyLM:
+def make_model(parts: PartsByRole, recipe: Recipe) -> TinyLM:
     parts = fold_embedding_norm(parts, recipe)
     if recipe.fills_gains:
         parts = list_bare_norms(parts, recipe) | parts
@@ -121,7 +121,7 @@ def make_model(parts: Parts, recipe: Recipe) -> TinyLM:
     return assemble_model(TinyLM, state, infer_config(state, recipe.switches | sizes))
 
 
-def fold_embedding_norm(parts: Parts, recipe: Recipe) -> Parts:
+def fold_embedding_norm(parts: PartsByRole, recipe: Recipe) -> PartsByRole:
     """Where no positions are added first, it makes a new table. A tied head keeps the old one."""
     if not recipe.embedding_norm:
         return parts
@@ -135,13 +135,13 @@ def fold_embedding_norm(parts: Parts, recipe: Recipe) -> Parts:
     return parts
 
 
-def list_bare_norms(parts: Parts, recipe: Recipe) -> Parts:
+def list_bare_norms(parts: PartsByRole, recipe: Recipe) -> PartsByRole:
     width = parts[None, "tok"].weight.size(1)
     sizes = {"norm1": width, "norm2": width}
     if recipe.switches["qk_norm"]:
         sizes |= {"q_norm": recipe.heads.head_size, "k_norm": recipe.heads.head_size}
     blocks = [block for block, role in parts if role == "qkv"]
-    norms: Parts = {(block, role): Part(torch.ones(size)) for block in blocks for role, size in sizes.items()}
+    norms: PartsByRole = {(block, role): Part(torch.ones(size)) for block in blocks for role, size in sizes.items()}
     if recipe.switches["final_norm"] != "none":
         norms[None, "final_norm"] = Part(torch.ones(width))
     return norms

@@ -41,8 +41,6 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     sources: Sources = {"you": {name: getattr(options, name) for name in CHOICES}, **checkpoint.settings}
     sources[f"the {layout.name} layout"] = Record(match.facts | layout.read_switches(checkpoint.settings))
     table = match.parts[None, "tok"].weight
-    if table.dim() != 2:
-        raise ValueError(f"the table of tokens has the shape {tuple(table.shape)}, and must be a matrix")
     switches = find_switches(sources, match.has_final_bias)
     if layout is NANOCHAT:  # whose logits leave out the table's padding
         switches["vocab_size"] = look_up("vocab_size", sources, len(table))
@@ -91,7 +89,7 @@ def make_recipe(match: Match, switches: dict[str, Any], choices: Choices) -> Rec
         heads,
         switches,
         embedding_norm=Norm("rmsnorm", switches["norm_eps"]) if layout.has_bare_norms else None,
-        fills_biases=layout.optional_biases and not match.has_uneven_biases,
+        fills_biases=layout.optional_biases,
         fills_gains=layout.has_bare_norms,
     )
 

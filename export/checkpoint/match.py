@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling_tinyllm import State, apply_pruning, as_list
 
-from ..convert import Part, Parts
+from ..convert import Part, PartsByRole
 from ..options import name_option
 from .files import MERGE_FIRST
 from .layouts import LAYOUTS, Layout
@@ -23,14 +23,14 @@ EXPORT_IT_LIVE = """Export the model itself instead, which needs no layout. Wher
   from tinyllm_export import export
   export(model, "my-model", tokenizer=chars)  # or whichever tokenizer you used"""
 
-Pieces = dict[tuple[int | None, str], tuple[list[Tensor], list[Tensor]]]  # the weights and biases that make each part
+Pieces = dict[tuple[int | None, str], tuple[State, State]]  # the weights and the biases that make each part
 
 
 @dataclass(frozen=True)
 class Match:
     label: str  # where in the checkpoint the model stood
     layout: Layout
-    parts: Parts
+    parts: PartsByRole
     projections: list[int]  # the rows of each layer that makes the first block's queries, keys and values
     dropped: list[str]
 
@@ -43,12 +43,6 @@ class Match:
     @property
     def has_final_bias(self) -> bool:
         return (None, "final_norm") in self.parts and self.parts[None, "final_norm"].bias is not None
-
-    @property
-    def has_uneven_biases(self) -> bool:
-        """Whether some block lacks a bias that another has."""
-        kinds = {(role, part.bias is None) for (_, role), part in self.parts.items()}
-        return len(kinds) > len({role for role, _ in kinds})
 
 
 def add_tied_table(tensors: State, is_tied: bool | None) -> State:
@@ -87,6 +81,7 @@ def find_match(tensor_sets: dict[str, State], choice: str | None, is_tied: bool 
     own, strays = found[label]
     buffers = [name for name, tensor in (own | strays).items() if is_buffer(name, tensor)]
     layout, pieces = match_layout({name: tensor for name, tensor in own.items() if name not in buffers})
+    check_pieces(pieces)
     parts = {place: join_pieces(*pieces[place], layout.is_transposed and place[0] is not None) for place in pieces}
 
     # A head, or any layer, that was trained outside the model must not be dropped.
@@ -96,11 +91,11 @@ def find_match(tensor_sets: dict[str, State], choice: str | None, is_tied: bool 
         outside += [name for name, tensor in loose.items() if tensor.shape == table]
     if outside:
         raise explain_unknown_layout(outside)
-    projections = [len(weight) for weight in pieces.get((0, "qkv"), ([], []))[0]]
+    projections = [len(weight) for weight in pieces.get((0, "qkv"), ({}, {}))[0].values()]
     return Match(label, layout, parts, projections, sorted({*buffers, *strays}))
 
 
-def has_head(parts: Parts) -> bool:
+def has_head(parts: PartsByRole) -> bool:
     return (None, "head") in parts and parts[None, "head"].weight is not None
 
 
@@ -151,10 +146,10 @@ def list_layers(layout: Layout, tensors: State) -> Iterator[tuple[int | None, st
             yield n, role, [f"{layout.block}{n}.{start}" for start in as_list(starts)]
 
 
-def take_tensors(unused: State, starts: list[str], end: str) -> list[Tensor]:
+def take_tensors(unused: State, starts: list[str], end: str) -> State:
     """All of them or none."""
     names = [name for start in starts for name in expand_heads(start + end, unused)]
-    return [unused.pop(name) for name in names] if unused.keys() >= set(names) else []
+    return {name: unused.pop(name) for name in names} if unused.keys() >= set(names) else {}
 
 
 def expand_heads(pattern: str, tensors: State) -> list[str]:
@@ -165,11 +160,32 @@ def expand_heads(pattern: str, tensors: State) -> list[str]:
     return names
 
 
-def join_pieces(weights: list[Tensor], biases: list[Tensor], is_transposed: bool) -> Part:
-    if is_transposed:
-        weights = [weight.t() for weight in weights]
-    weight, bias = (torch.cat(own) if len(own) > 1 else next(iter(own), None) for own in (weights, biases))
-    return Part(weight, bias)
+def check_pieces(pieces: Pieces) -> None:
+    """Once they are joined and reordered, a wrong shape would no longer show, or not by its name."""
+    firsts: dict[str, tuple[State, State]] = {}
+    for (block, role), (weights, biases) in pieces.items():
+        if not weights and role != "head":
+            raise ValueError(f"the checkpoint has {', '.join(biases)}, and no weight beside that")
+        for own, dimensions in ((weights, 1 if "norm" in role else 2), (biases, 1)):
+            for name, tensor in own.items():
+                if tensor.dim() != dimensions or tensor.shape[1:] != next(iter(own.values())).shape[1:]:
+                    raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, which does not fit its layer")
+        for own, first in zip((weights, biases), firsts.setdefault(role, (weights, biases)), strict=True):
+            if bool(own) != bool(first):
+                names = [re.sub(r"\d+", str(0 if own else block), name, count=1) for name in own or first]
+                raise ValueError(f"the weights lack tensors ({len(names)}): {', '.join(names)}")
+            if [tensor.shape for tensor in own.values()] != [tensor.shape for tensor in first.values()]:
+                shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in (first | own).items())
+                raise ValueError(f"the blocks' shapes differ: {shapes}")
+
+
+def join_pieces(weights: State, biases: State, is_transposed: bool) -> Part:
+    def join(tensors: list[Tensor]) -> Any:
+        return torch.cat(tensors) if len(tensors) > 1 else next(iter(tensors), None)
+
+    return Part(
+        join([weight.t() if is_transposed else weight for weight in weights.values()]), join([*biases.values()])
+    )
 
 
 def explain_unknown_layout(names: list[str]) -> ValueError:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..convert import Part, Parts, Recipe
+from ..convert import Part, PartsByRole, Recipe
 from .head_norms import HeadNorms, pick_gains
 from .stages import Stages, get_branch_scale
 from .trace import Affine
@@ -19,10 +19,10 @@ class TracedRecipe(Recipe):
     head_norms: HeadNorms | None = None
 
 
-def assign_roles(stages: Stages, recipe: TracedRecipe, positions: Tensor) -> Parts:
+def assign_roles(stages: Stages, recipe: TracedRecipe, positions: Tensor) -> PartsByRole:
     switches = recipe.switches
     width = stages.table.size(1)
-    parts: Parts = {(None, "tok"): Part(stages.table), (None, "head"): stages.head.join()}
+    parts: PartsByRole = {(None, "tok"): Part(stages.table), (None, "head"): stages.head.join()}
     if recipe.embedding_norm:
         parts[None, "embedding_norm"] = Part(*unpack_affine(stages.embedding_affine, width))
     if switches["positions"] == "learned":

@@ -111,6 +111,20 @@ def test_a_head_size_of_its_own(export, tmp_path):
     assert "head_dim is in conflict" in export.refusal(tmp_path / "llama", "--force")
 
 
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"1.self_attn.q_proj": (16, 32), "1.self_attn.k_proj": (32, 32)}, "1.self_attn.q_proj.weight (16, 32)"),
+        ({"0.self_attn.k_proj": (16, 30)}, "k_proj.weight has the shape (16, 30)"),
+        ({"0.mlp.up_proj": ()}, "up_proj.weight has the shape ()"),
+    ],
+)
+def test_a_misshapen_piece_of_a_layer_is_named(export, shapes, message):
+    model = llama(num_key_value_heads=2)
+    state = model.state_dict() | {f"model.layers.{name}.weight": torch.ones(shape) for name, shape in shapes.items()}
+    assert message in export.refusal({"model": state, "config": model.config.to_dict()})
+
+
 def as_llama2c(model):
     """A Hugging Face model's tensors under llama2.c's names, with rotary pairs as neighbours."""
     names = {"model.": "", "embed_tokens": "tok_embeddings", "lm_head": "output", "input_layernorm": "attention_norm"}
