@@ -68,7 +68,7 @@ Item = TypeVar("Item")
 
 
 def switch(formats: dict[Any, int]) -> Any:
-    """Its values, the default first, each with the oldest folder format that can say it. A pair spans numbers."""
+    """Its values, the default first, each with the oldest folder format that can say it. (low, high) is any number."""
     return dataclasses.field(default=next(iter(formats)), metadata={"formats": formats})
 
 
@@ -102,8 +102,11 @@ class Config:
         for name in SIZES:
             check_integer(name, getattr(self, name), 1)
             object.__setattr__(self, name, int(getattr(self, name)))  # a NumPy integer is not JSON
-        for name, formats in SWITCHES.items():
-            check_switch(name, getattr(self, name), *formats)
+        for name, (default, *others) in SWITCHES.items():
+            if not isinstance(others[0], tuple):
+                check_choice(name, getattr(self, name), (default, *others))
+            elif getattr(self, name) is not default:
+                check_number(name, getattr(self, name), *others[0])
         for name, usual in (("n_kv_head", self.n_head), ("head_size", self.d_model / self.n_head)):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1)
@@ -141,7 +144,7 @@ FORMAT_VERSION = max(max(formats.values()) for formats in SWITCHES.values())
 
 
 def list_later_keys(version: int) -> list[str]:
-    """The switches that a format does not have."""
+    """The switches that a format does not have: it can say no value of theirs but the default."""
     return [name for name, formats in SWITCHES.items() if min(list(formats.values())[1:]) > version]
 
 
@@ -352,33 +355,31 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout:
 # ==== 3. Inference: the same network, written once for every back end ====
 
 
-class Block(NamedTuple):
-    """A layer's parts, each in the form that a back end's operations take: a module, or a kernel made from it."""
+class Block:
+    """A layer's parts, each in the form that a back end's operations take: the module, or a kernel made from it."""
 
-    norm1: Any
-    qkv: Any
-    out: Any
-    norm2: Any
-    up: Any
-    down: Any
-    q_norm: Any
-    k_norm: Any
+    def __init__(self, layer: Any, prepare: Callable[[Any], Any]) -> None:
+        attention = layer.self_attn
+        self.norm1 = prepare(layer.norm1)
+        self.qkv = prepare(attention)  # which holds those weights itself
+        if hasattr(attention, "q_norm"):
+            self.q_norm = prepare(attention.q_norm)
+            self.k_norm = prepare(attention.k_norm)
+        self.out = prepare(attention.out_proj)
+        self.norm2 = prepare(layer.norm2)
+        self.up = prepare(layer.linear1)
+        self.down = prepare(layer.linear2)
 
 
 class Parts:
-    """A model's parts, for one call."""
+    """A model's parts, likewise, for one call."""
 
-    def __init__(self, model: Any, prepare: Callable[[Any], Any] = lambda module: module) -> None:
-        self.config: Config = model.config
+    def __init__(self, model: Network, prepare: Callable[[Any], Any]) -> None:
+        self.config = model.config
         self.tok = prepare(model.tok)
-        self.pos = model.pos and prepare(model.pos)
-        self.blocks = []
-        for layer in model.blocks.layers:
-            attention = layer.self_attn  # which holds the weights of the queries, keys and values itself
-            modules = (layer.norm1, attention, attention.out_proj, layer.norm2, layer.linear1, layer.linear2)
-            head_norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-            self.blocks.append(Block(*(module and prepare(module) for module in (*modules, *head_norms))))
-        self.norm = model.blocks.norm and prepare(model.blocks.norm)
+        self.pos = None if model.pos is None else prepare(model.pos)
+        self.blocks = [Block(layer, prepare) for layer in model.blocks.layers]
+        self.norm = None if model.blocks.norm is None else prepare(model.blocks.norm)
         self.head = prepare(model.head)
 
 
@@ -463,7 +464,7 @@ class TorchBackend(Backend):
     def linear(self, kernel: Any, x: Tensor) -> Tensor:
         return kernel(x)
 
-    lookup = norm = linear
+    lookup = norm = linear  # each is a kernel
     cap = staticmethod(cap_logits)
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
@@ -480,7 +481,9 @@ class TorchBackend(Backend):
         return x.chunk(2, -1)
 
     def add(self, x: Tensor, branch: Tensor) -> Tensor:
-        return branch.add_(x if x.shape == branch.shape else x[self.keep])
+        if x.shape != branch.shape:  # the last attention has given only the tokens in `keep`
+            x = x[self.keep]
+        return branch.add_(x)
 
 
 class Cache:
@@ -490,7 +493,7 @@ class Cache:
         self.rows = list(rows)
         self.allocate = allocate  # a store of zeros, for so many rows and positions
         self.limit = max(row.longest for row in rows)
-        self.store = allocate(len(rows), min(self.limit, count_positions(rows) + spare))
+        self.store = allocate(len(rows), min(self.limit, measure_longest(rows) + spare))
 
     def follow(self, rows: list["Row"]) -> None:
         """Keep only these rows, in this order, with room for their windows."""
@@ -498,7 +501,7 @@ class Cache:
             if row is not self.rows[place]:
                 self.store[:, :, place] = self.store[:, :, self.rows.index(row)]
         self.rows = list(rows)
-        length = count_positions(rows)
+        length = measure_longest(rows)
         if length > self.store.shape[4]:
             old = self.store[:, :, : len(rows)]
             self.store = self.allocate(len(rows), min(self.limit, 2 * length))
@@ -511,10 +514,10 @@ class Cache:
     def expect(self, positions: Tensor, length: int) -> None:
         """Get ready for tokens at these positions (B, T): whole windows, or each row's newest. All end by `length`."""
         B, T = positions.shape
-        self.views = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()
+        self.views = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()  # each (B, head, length, head size)
         self.slots = positions.view(B, 1, T, 1).expand(B, self.store.size(3), T, self.store.size(5))
         self.mask = None
-        if T == 1 and B > 1:
+        if T == 1 and B > 1:  # the rows may differ in length
             future = torch.arange(length, device=positions.device) > positions.view(B, 1, 1, 1)
             self.mask = self.store.new_zeros(future.shape).masked_fill_(future, -math.inf)
 
@@ -610,7 +613,9 @@ class CachedStep:
             unread = [row for row in rows if not row.is_cached]
             if not unread:
                 return self.advance(rows)
-            logits = dict(zip(rows, self.advance(rows), strict=True)) if len(unread) < len(rows) else {}
+            logits: dict[Row, Tensor] = {}
+            if len(unread) < len(rows):  # the cache moves as one batch, so the unread go along and are then redone
+                logits.update(zip(rows, self.advance(rows), strict=True))
             for group in group_by_length(unread, lambda row: len(row.window)):
                 batch = make_batch([row.window for row in group], self.device)
                 cache = Cache(group, self.cache.allocate, spare=0)
@@ -619,13 +624,13 @@ class CachedStep:
             return torch.stack([logits[row] for row in rows])
 
     def read(self, batch: "Batch", cache: Cache) -> Tensor:
-        cache.expect(batch.positions, count_positions(cache.rows))
+        cache.expect(batch.positions, measure_longest(cache.rows))
         return TorchBackend(self.parts, batch.positions, cache, batch.keep).run(batch.ids)
 
     def advance(self, rows: list[Row]) -> Tensor:
         ids = [[row.window[-1]] for row in rows]
         positions = [[len(row.window) - 1] for row in rows]
-        newest = torch.tensor([ids, positions], device=self.device)
+        newest = torch.tensor([ids, positions], device=self.device)  # in one copy
         return self.read(Batch(*newest.unbind()), self.cache)
 
 
@@ -656,7 +661,7 @@ def group_by_length(items: list[Item], length: Callable[[Item], int], budget: in
         done += size
 
 
-def count_positions(rows: list[Row]) -> int:
+def measure_longest(rows: list[Row]) -> int:
     return max(len(row.window) for row in rows)
 
 
@@ -688,7 +693,10 @@ class Sampler:
     def draw(self, logits: Tensor, rows: list[Row], alone: bool) -> list[int]:
         """For a prompt that is `alone`, the noise covers the vocabulary: slower, but multinomial's very tokens."""
         with torch.inference_mode():
-            scores = logits = self.penalise(logits.float() if logits.element_size() < 4 else logits, rows)
+            if logits.element_size() < 4:
+                logits = logits.float()
+            self.ban_and_penalise(logits, rows)
+            scores = logits
             tokens = None
             if self.temperature > 1e-6:
                 if 0 < (self.top_k or 0) < logits.size(1) or self.top_p is not None:
@@ -702,7 +710,7 @@ class Sampler:
                 picks = tokens.gather(1, picks)
             return [token for (token,) in picks.tolist()]
 
-    def penalise(self, logits: Tensor, rows: list[Row]) -> Tensor:
+    def ban_and_penalise(self, logits: Tensor, rows: list[Row]) -> None:
         if self.banned is not None:
             logits.index_fill_(1, self.banned, -math.inf)
         for place, row in enumerate(rows):
@@ -712,7 +720,6 @@ class Sampler:
                 seen = torch.tensor(list(row.seen), device=logits.device)
                 old = logits[place, seen]
                 logits[place, seen] = torch.where(old < 0, old * self.repetition_penalty, old / self.repetition_penalty)
-        return logits
 
     def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
@@ -976,7 +983,8 @@ class TinyLM(Network):
 
     def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
-        budget = 2**26 // (self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head)
+        token_bytes = 4 * self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head
+        budget = 256 * 2**20 // token_bytes
         for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
             yield from generate_tokens(self._choose_step(group, sampler), group, sampler, details)
 
@@ -1079,7 +1087,7 @@ def disable_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def run_forward(model: nn.Module, batch: Batch) -> Tensor:
+def run_forward(model: Network, batch: Batch) -> Tensor:
     """The logits that `forward` gives in eval mode. It may take targets, and return a loss beside them."""
     parameters = inspect.signature(model.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -1092,7 +1100,7 @@ def run_forward(model: nn.Module, batch: Batch) -> Tensor:
         finally:
             for module in training:
                 module.training = True
-    for tensor in list_outputs(output):
+    for tensor in sorted(list_outputs(output), key=lambda tensor: tensor.shape[-1:] != (model.vocab_size,)):
         if tensor.shape[:-1] in (batch.ids.shape, (batch.ids.numel(),)):
             return tensor.flatten(0, -2)[batch.keep]
     raise ValueError("forward returns no logits of the shape (batch, tokens, vocab_size): return them too")
@@ -1150,9 +1158,9 @@ def bind_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pa
         weight, bias = get_weight_and_bias(module)
         if weight.size(1) % 32 or not is_sound(Int8):
             return exact
-        mark = exact(make_probe(weight.size(1)))
-        if module not in int8 or not int8[module].mark.equal(mark):
-            int8[module] = Int8(weight, bias, mark)
+        fingerprint = exact(make_probe(weight.size(1)))
+        if module not in int8 or not int8[module].fingerprint.equal(fingerprint):
+            int8[module] = Int8(weight, bias, fingerprint)
         rough = functools.partial(refine_best, int8[module], weight) if module is model.head else int8[module]
         return lambda x: rough(x) if x.shape[0] <= 4 else exact(x)  # more rows would gain only with int8 inputs too
 
@@ -1206,14 +1214,14 @@ def bind_onednn(weight: Tensor, bias: Tensor, pack: bool = True) -> Function:
 
 
 class Int8:
-    """A linear layer in int8, with a scale for each output, and a mark that changes with the float weights."""
+    """A linear layer in int8, with a scale for each output, and a fingerprint that changes with the float weights."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, mark: Any = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, fingerprint: Any = None) -> None:
         weight = weight.float().contiguous()
         self.scales = weight.abs().amax(1).clamp_(min=1e-30).div_(126.9).bfloat16()  # with room for that rounding
         self.values = (weight / self.scales.float().unsqueeze(1)).round_().to(torch.int8)
         self.bias = bias.to(torch.float32, copy=True)
-        self.mark = mark
+        self.fingerprint = fingerprint
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch._weight_int8pack_mm(x.bfloat16(), self.values, self.scales) + self.bias
@@ -1607,7 +1615,7 @@ class Completion:
 class Writer:
     """One call of `complete`, `stream` or `chat`. Its prompts are strings, or else conversations."""
 
-    def __init__(self, model: TinyLM, prompts: Sequence[Any], max_new_tokens: int, **options: Any) -> None:
+    def __init__(self, model: TinyLM, prompts: Sequence[Any], /, max_new_tokens: int, **options: Any) -> None:
         for name in options:
             check_choice("an option", name, (*Keywords.__annotations__, "details"))
         tokenizer = require_tokenizer(model)
@@ -2304,7 +2312,7 @@ def find_switches(sources: Sources, has_final_bias: bool) -> dict[str, Any]:
     if look_up("changed", records):
         raise ValueError("this TinyLM's layers were changed before it was saved: rebuild it, and use load_state_dict")
     found = {name: look_up(name, records, getattr(Config, name)) for name in list_later_keys(1)}
-    found["norm_first"] = look_up("norm_first", sources, True)
+    found["norm_first"] = look_up("norm_first", sources, True)  # which means the same to everyone
     found["final_norm"] = look_up("final_norm", records, "layernorm" if has_final_bias else "rmsnorm")
     if found["positions"] == "rope":
         found["block_size"] = look_up("block_size", records)
@@ -2335,10 +2343,10 @@ def infer_harness_config(state: State, sources: Sources) -> Config:
 def infer_config(state: State, settings: Settings) -> Config:
     """What the tensors show, and the rest from `settings`."""
     may_be_tied = settings.get("tie_word_embeddings", True)
-    has_table = settings.get("positions") != "rope"
+    tables = ["tok.weight"] if settings.get("positions") == "rope" else ["tok.weight", "pos.weight"]
     if "head.weight" in state and may_be_tied:
         state.setdefault("tok.weight", state["head.weight"])  # either name may stand for a tied pair
-    for name in ("tok.weight", "blocks.layers.0.linear2.weight", *["pos.weight"] * has_table):
+    for name in (*tables, "blocks.layers.0.linear2.weight"):
         if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
             raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
     tok = state["tok.weight"]
@@ -2347,7 +2355,7 @@ def infer_config(state: State, settings: Settings) -> Config:
         "d_model": tok.size(1),
         "n_layer": count_layers(state),
         "d_ff": state["blocks.layers.0.linear2.weight"].size(1),
-        "block_size": len(state["pos.weight"]) if has_table else settings["block_size"],
+        "block_size": len(state["pos.weight"]) if "pos.weight" in tables else settings["block_size"],
         "tie_word_embeddings": may_be_tied and are_equal(state.get("head.weight", tok), tok),
         "head_bias": "head.bias" in state,
         "eos_token_id": pack_ends(as_list(settings.get("eos_token_id")), len(tok)),
@@ -2784,13 +2792,6 @@ check_integer = functools.partial(check_number, kind=numbers.Integral)
 def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def check_switch(name: str, value: Any, default: Any, *others: Any) -> None:
-    if not isinstance(others[0], tuple):
-        check_choice(name, value, (default, *others))
-    elif value is not default:
-        check_number(name, value, *others[0])
 
 
 def check_text(name: str, text: Any) -> str:

@@ -97,7 +97,7 @@ class Graph(Backend):
 
     def __init__(self, model: Any) -> None:
         check_support(model.config)
-        super().__init__(Parts(model), positions=None)  # a subclass names its own inputs
+        super().__init__(Parts(model, lambda module: module), positions=None)  # a subclass names its own inputs
         self.block_size = model.block_size
         self.head_size = self.config.d_head
         self.n_kv_head = self.config.head_counts[1]
@@ -240,7 +240,7 @@ class FastGraph(Graph):
         return self.split(qkv, [count * self.padded_size for count in self.config.head_counts], axis=-1)
 
     def norm(self, module: Any, x: Value) -> Value:
-        if not any(module is block.q_norm or module is block.k_norm for block in self.parts.blocks):
+        if not (self.config.qk_norm and any(module in (block.q_norm, block.k_norm) for block in self.parts.blocks)):
             return super().norm(module, x)
         share = self.head_size / self.padded_size  # the zeros thin the mean
         gain = self.pad_heads(to_array(module.weight)) * share**0.5

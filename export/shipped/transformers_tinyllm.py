@@ -10,8 +10,8 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from functools import cache as cache_results
-from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,10 +32,8 @@ from transformers.utils import cached_file
 from modeling_tinyllm import (
     HARNESS_CHAT,
     Backend,
-    Block,
     Config,
     Network,
-    Parts,
     Tokenizer,
     TorchBackend,
     attend,
@@ -142,6 +140,10 @@ class TinyLMAttention(nn.MultiheadAttention):
     def forward(self, x: Tensor, run: Callable[..., Tensor]) -> tuple[Tensor, None]:  # type: ignore[override]
         return run(self, x), None
 
+    def list_parts(self) -> SimpleNamespace:
+        norms = {name: getattr(self, name, None) for name in ("q_norm", "k_norm")}
+        return SimpleNamespace(qkv=self.in_proj, out=self.out_proj, **norms)
+
 
 class TinyLMLayer(GradientCheckpointingLayer):
     """A layer runs inside this module's call, where checkpointing and a device map take hold of it."""
@@ -154,17 +156,21 @@ class TinyLMLayer(GradientCheckpointingLayer):
         self.self_attn.in_proj = InProjection(self.self_attn)
 
     def forward(self, x: Tensor, run: Callable[..., Tensor]) -> Tensor:
-        return run(x)
+        return run(self, x)
+
+    def list_parts(self) -> SimpleNamespace:
+        return SimpleNamespace(
+            attention=self.self_attn, norm1=self.norm1, norm2=self.norm2, up=self.linear1, down=self.linear2
+        )
 
 
 class ModuleBackend(TorchBackend):
     """Its parts are the modules themselves, so that hooks and adapters take part. Its tensors are (B, T, width)."""
 
     def __init__(self, model: Any, positions: Tensor, cache: Any, mask: Tensor, kept: Any, wants: list[str]) -> None:
-        parts = Parts(model)
-        parts.config = model.tinyllm_config
+        outer = {"tok": model.tok, "pos": model.pos, "norm": model.blocks.norm, "head": model.head}
+        parts: Any = SimpleNamespace(config=model.tinyllm_config, blocks=model.blocks.layers, **outer)
         super().__init__(parts, positions)
-        self.layers = model.blocks.layers
         self.their_cache = cache
         self.mask = mask
         self.kept = kept  # the positions whose logits are wanted
@@ -179,18 +185,16 @@ class ModuleBackend(TorchBackend):
     def lookup(self, table: nn.Module, ids: Tensor) -> Tensor:
         return ids if ids.is_floating_point() else table(ids)  # inputs_embeds have been looked up
 
-    def run_block(self, layer: int, block: Block, x: Tensor) -> Tensor:
+    # A layer and its attention each run inside their module's call, and so take their parts from past any wrapper.
+
+    def run_block(self, layer: int, block: Any, x: Tensor) -> Tensor:
         self.outputs.get("hidden_states", []).append(x)
-        return self.layers[layer](x, partial(super().run_block, layer, block))
+        run = super().run_block
+        return block(x, lambda own, x: run(layer, own.list_parts(), x))
 
-    def run_attention(self, layer: int, block: Block, x: Tensor) -> Tensor:
+    def run_attention(self, layer: int, block: Any, x: Tensor) -> Tensor:
         run = super().run_attention
-
-        def run_inside(own: Any, x: Tensor) -> Tensor:  # past any adapter around the module
-            norms = {name: getattr(own, name, None) for name in ("q_norm", "k_norm")}
-            return run(layer, block._replace(qkv=own.in_proj, out=own.out_proj, **norms), x)
-
-        return block.qkv(x, run_inside)[0]
+        return block.attention(x, lambda own, x: run(layer, own.list_parts(), x))[0]
 
     def linear(self, module: nn.Module, x: Tensor) -> Tensor:
         if module is self.parts.head:

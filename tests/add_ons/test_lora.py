@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import IDS, from_transformers, tiny
+from helpers import ARCHITECTURES, IDS, from_transformers, tiny
 
 from modeling_tinyllm import TinyLM
 
@@ -14,8 +14,9 @@ def logits(model):
     return getattr(output, "logits", output)
 
 
-def test_all_linear_trains_every_matrix_of_a_block(export):
-    before = export(tiny().state_dict(), "--transformers").state_dict()
+@pytest.mark.parametrize("architecture", ["tinylm", "format 3"])
+def test_all_linear_trains_every_matrix_of_a_block(export, architecture):
+    before = export(tiny(**ARCHITECTURES[architecture]).state_dict(), "--transformers").state_dict()
     model = peft.get_peft_model(from_transformers(export.out), peft.LoraConfig(target_modules="all-linear")).train()
     model(IDS, labels=IDS).loss.backward()
     torch.optim.SGD(model.parameters(), 1.0).step()
@@ -29,12 +30,15 @@ def test_all_linear_trains_every_matrix_of_a_block(export):
 
 @pytest.mark.parametrize("targets", [["self_attn"], ["out_proj"], ["linear1", "linear2"]])
 @pytest.mark.parametrize("through_transformers", [False, True])
-def test_lora_trains_and_merges(export, targets, through_transformers):
-    model = tiny()
+@pytest.mark.parametrize("architecture", ["tinylm", "format 3"])
+def test_lora_trains_and_merges(export, targets, through_transformers, architecture):
+    model = tiny(**ARCHITECTURES[architecture])
     if through_transformers:
         export(model.state_dict(), "--transformers")
         model = from_transformers(export.out)
     before = logits(model).detach()
+    if architecture == "format 3" and targets == ["self_attn"]:  # peft takes that module's matrix to be (3 * d, d)
+        targets = ["in_proj"] if through_transformers else ["out_proj", "linear1"]
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)).train()
     logits(model).square().mean().backward()
     assert all(p.grad is not None and p.grad.any() for name, p in model.named_parameters() if "lora_" in name)

@@ -197,3 +197,19 @@ def test_device_map(exported, demo, tmp_path):
     for device_map in ("auto", places):
         model = from_transformers(exported, device_map=device_map, offload_folder=tmp_path, dtype=torch.float32)
         torch.testing.assert_close(model(IDS).logits, demo(IDS), atol=1e-4, rtol=0)
+
+
+def test_a_wrapped_layer_takes_part(export, model):
+    class Steered(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, *args):
+            return self.layer(*args) + torch.arange(32) / 10
+
+    ours = export(model.state_dict(), "--transformers")
+    theirs = from_transformers(export.out)
+    theirs.blocks.layers[0] = Steered(theirs.blocks.layers[0])
+    ours.blocks.layers[0].register_forward_hook(lambda layer, inputs, x: x + torch.arange(32) / 10)
+    torch.testing.assert_close(theirs(IDS).logits, ours(IDS), atol=1e-4, rtol=0)

@@ -218,3 +218,13 @@ def test_diverged_weights_are_an_error(model, temperature):
     model.pos.weight.data[2] = torch.nan
     with pytest.raises(ValueError, match="logits are NaN"):
         model.generate(IDS, 3, temperature)
+
+
+def test_logits_are_told_from_hidden_states_beside_them(model):
+    class Talkative(TinyLM):
+        def forward(self, ids):
+            return (self.tok(ids),), super().forward(ids)
+
+    talkative = Talkative(**SHAPE).eval()
+    talkative.load_state_dict(model.state_dict())
+    assert talkative.generate(IDS, 5, temperature=0).equal(model.generate(IDS, 5, temperature=0))

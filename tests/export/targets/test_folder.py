@@ -9,6 +9,7 @@ import yaml
 from helpers import assert_same_logits, contents, edit_json, peak_growth, tiny
 from reference import Twin, scramble
 
+from export import export as export_function
 from modeling_tinyllm import TinyLM, Tokenizer
 
 
