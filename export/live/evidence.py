@@ -78,7 +78,7 @@ def write_own_text(subject: Subject, pair: Pair, length: int, padding: list[int]
 def measure_divergence(theirs: Tensor, ours: Tensor) -> float:
     """How far apart the predictions of the last positions' logits are, in nats a token."""
     theirs, ours = (logits[-OWN_TEXT:].log_softmax(1) for logits in (theirs, ours))
-    return float((theirs.exp() * (theirs - ours)).sum(1).mean())
+    return float((theirs.exp() * (theirs - ours)).sum(1).mean().clamp(min=0))  # rounding can take it below
 
 
 def compare_on_own_text(subject: Subject, pair: Pair, padding: list[int]) -> tuple[Comparison, float]:

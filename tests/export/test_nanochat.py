@@ -20,6 +20,7 @@ TRICKS += ["LOCAL_ATTENTION", "QK_GAINS_AFTER"]
 
 @pytest.fixture
 def encoding():
+    pytest.importorskip("transformers")  # which export converts it with
     ranks = {bytes([byte]): byte for byte in range(256)} | {b"th": 256, b"the": 257, b" the": 258}
     marks = {mark: len(ranks) + n for n, mark in enumerate(MARKS)}
     kind = pytest.importorskip("tiktoken").Encoding
