@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from modeling_tinyllm import Sources, find_claims, look_up
+from modeling_tinyllm import Settings, Sources, check_integer, find_claims, look_up
 
 # What transformers takes for a key that a config.json leaves out, where shapes and the layouts do not say it.
 TRANSFORMERS_DEFAULTS = {
@@ -17,23 +17,34 @@ TRANSFORMERS_DEFAULTS = {
 }
 LLAMA_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 NANOCHAT_STYLE = {"gated_mlp": False, "qk_norm": True}
-SLIDING_WINDOW = 4096  # the default, where a family has one
 
 
 def add_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Its `sliding_window` stays only if some block uses it."""
-    family = config["model_type"]
-    defaults = TRANSFORMERS_DEFAULTS.get(family, {})
+    defaults = TRANSFORMERS_DEFAULTS.get(config["model_type"], {})
     config = {key: value for key, value in defaults.items() if not find_claims(key, {"": config})} | config
-    if family == "nanochat":
-        config.setdefault("final_logit_softcapping", 15.0)
-    slides = family == "mistral" or family not in TRANSFORMERS_DEFAULTS and "sliding_window" in config
-    if config.get("use_sliding_window") is not None:
-        has_late_layers = config.get("max_window_layers", 28) < config.get("num_hidden_layers", 32)
-        slides = config["use_sliding_window"] and (has_late_layers or bool(config.get("layer_types")))
-    if family != "mistral" and isinstance(config.get("layer_types"), list):
-        slides = slides and "sliding_attention" in config["layer_types"]
-    return config | {"sliding_window": config.get("sliding_window", SLIDING_WINDOW) if slides else None}
+    return ({"final_logit_softcapping": 15.0} if config["model_type"] == "nanochat" else {}) | config  # null is none
+
+
+def find_sliding_window(settings: Settings) -> int | None:
+    """How far back some block looks, by the rule of this family in transformers."""
+    family = settings.get("model_type")
+    reach = settings.get("sliding_window", 4096 if family in ("mistral", "qwen2", "qwen3") else None)
+    kinds = settings.get("layer_types")
+    if family in ("llama", "nanochat", "gpt2"):
+        return None
+    if family in ("qwen2", "qwen3") or (family != "mistral" and "use_sliding_window" in settings):
+        if not settings.get("use_sliding_window"):
+            return None
+        if not kinds and get_count(settings, "max_window_layers", 28) >= get_count(settings, "num_hidden_layers", 32):
+            return None
+    if family != "mistral" and isinstance(kinds, list) and "sliding_attention" not in kinds:
+        return None
+    return get_count(settings, "sliding_window", reach) if reach else None
+
+
+def get_count(settings: Settings, name: str, default: int) -> int:
+    check_integer(name, settings.get(name, default), 0)
+    return settings.get(name, default)
 
 
 def require_setting(sources: Sources, name: str, default: Any = None) -> Any:
@@ -53,7 +64,7 @@ def check_fixed(sources: Sources, fixed: dict[str, Any]) -> None:
 
 def read_gpt2_switches(sources: Sources) -> dict[str, Any]:
     fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False}
-    check_fixed(sources, fixed)
+    check_fixed(sources, fixed | {"is_causal": True})
     epsilon = require_setting(sources, "layer_norm_eps", 1e-5)
     return {} if epsilon == 1e-5 else {"norm_eps": epsilon}
 
@@ -90,6 +101,7 @@ def read_llama2c_switches(sources: Sources) -> dict[str, Any]:
 
 
 def read_llama_style(sources: Sources, window: int, usual_epsilon: float) -> dict[str, Any]:
+    check_fixed(sources, {"is_causal": True})
     return {
         "norm": "rmsnorm",
         "final_norm": "rmsnorm",

@@ -30,7 +30,7 @@ from .llama2c import read_llama2c
 from .plain import find_tensor_sets, make_plain
 from .settings import read_settings
 from .standins import open_inertly
-from .survey import check_expressible
+from .survey import refuse_obstacles, survey_checkpoint
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
@@ -87,10 +87,12 @@ def read_folder(folder: Path, trust: bool, named: Path | None = None) -> Checkpo
         return Checkpoint(
             files + setting_files, {"": state}, sources, own_tokenizer=lambda: model.tokenizer, generation=generation
         )
+    if not isinstance(model_type, str | None):
+        raise ValueError(f"{folder / 'config.json'} has the model_type {model_type!r}, which is no name")
     if model_type not in (None, "tinyllm"):
         settings["config.json"] = add_defaults(settings["config.json"])
     if model_type not in (None, "tinyllm", *TRANSFORMERS_DEFAULTS):
-        check_expressible(list_tensor_names(files), read_settings(settings), block_size=None)
+        refuse_obstacles(survey_checkpoint(list_tensor_names(files), read_settings(settings)))
         known = f"only {', '.join(TRANSFORMERS_DEFAULTS)} and our own convert from files"
         raise ValueError(f"{folder} holds a {model_type!r} model; {known}. Load it, and export the live model")
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from modeling_tinyllm import (
+    Config,
     Record,
     Sources,
     TinyLM,
@@ -26,17 +27,15 @@ from ..tokenizers.find import find_checkpoints_tokenizer
 from .choices import CHOICES, Choices, check_known, find_recorded_choices, measure_choices
 from .files import Checkpoint
 from .layouts import NANOCHAT
-from .match import Match, find_match, has_head
+from .match import Match, UnknownLayout, find_match, has_head
 from .measure import encode_sample
-from .survey import check_expressible
+from .survey import check_rotary_layout, refuse_obstacles, survey_checkpoint
 
 TOPICS = {"n_head": "heads", "activation": "activation", "attention_scale": "scale"}
 
 
 def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
-    names = [name for tensors in checkpoint.tensor_sets.values() for name in tensors]
-    check_expressible(names, checkpoint.settings, options.block_size)
-    match = find_match(checkpoint.tensor_sets, options.weights, look_up("tie_word_embeddings", checkpoint.settings))
+    match = match_or_refuse(checkpoint, options)
     layout = match.layout
     sources: Sources = {"you": {name: getattr(options, name) for name in CHOICES}, **checkpoint.settings}
     sources[f"the {layout.name} layout"] = Record(match.facts | layout.read_switches(checkpoint.settings))
@@ -63,7 +62,7 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     check_known(choices)
     model = build({name: choice.value for name, choice in choices.items()})
     if layout.may_group_keys:
-        check_agreement("head_dim", [*find_claims("head_dim", sources), (model.config.d_head, "the tensors")])
+        check_stated_sizes(model.config, sources)
 
     facts["tokenizer"] = about_tokenizer
     facts |= {TOPICS[name]: f"{choice.value}, {choice.grounds}" for name, choice in choices.items()}
@@ -74,6 +73,27 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
         facts["not run"] = ", ".join(checkpoint.replaced_objects)
     ends = Declared(as_list(model.config.eos_token_id), layout.ends_at_bos)
     return Found(model, tokenizer, ends, checkpoint.generation, facts)
+
+
+def match_or_refuse(checkpoint: Checkpoint, options: Options) -> Match:
+    settings = checkpoint.settings
+    try:
+        match = find_match(checkpoint.tensor_sets, options.weights, look_up("tie_word_embeddings", settings))
+    except UnknownLayout:
+        names = [name for tensors in checkpoint.tensor_sets.values() for name in tensors]
+        refuse_obstacles(survey_checkpoint(names, settings, options.block_size))
+        raise
+    if "pos" not in match.layout.outer:
+        check_rotary_layout(settings, options.block_size)
+    return match
+
+
+def check_stated_sizes(config: Config, sources: Sources) -> None:
+    """A wrong head count shows here, and so does a config that would leave layers out."""
+    sizes = {"head_dim": config.d_head, "num_hidden_layers": config.n_layer}
+    sizes |= dict.fromkeys(("n_kv_head", "num_key_value_heads"), config.head_counts[1])
+    for name, size in sizes.items():
+        check_agreement(name, [*find_claims(name, sources), (size, "the tensors")])
 
 
 def make_recipe(match: Match, switches: dict[str, Any], choices: Choices) -> Recipe:

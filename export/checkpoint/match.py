@@ -26,6 +26,10 @@ EXPORT_IT_LIVE = """Export the model itself instead, which needs no layout. Wher
 Pieces = dict[tuple[int | None, str], tuple[State, State]]  # the weights and the biases that make each part
 
 
+class UnknownLayout(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Match:
     label: str  # where in the checkpoint the model stood
@@ -193,4 +197,4 @@ def explain_unknown_layout(names: list[str]) -> ValueError:
         return ValueError(f"the checkpoint holds a LoRA adapter. {MERGE_FIRST}")
     shown = ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")
     known = ", ".join(layout.name for layout in LAYOUTS)
-    return ValueError(f"the layout is not one of {known}. These tensors did not match: {shown}\n{EXPORT_IT_LIVE}")
+    return UnknownLayout(f"the layout is not one of {known}. These tensors did not match: {shown}\n{EXPORT_IT_LIVE}")

@@ -28,7 +28,7 @@ def read_settings(content: Any) -> Sources:
                     name = value  # one that we lack, such as quick_gelu
                 if name or value is not True or not find_near_misses({"": {key: key}}):  # log_activation=True is none
                     settings[key if name else UNREADABLE] = name or key
-            elif not isinstance(value, dict | list) or key == "eos_token_id":
+            elif not isinstance(value, dict | list) or key in ("eos_token_id", "layer_types"):
                 settings[key] = value
     for where, value in list_nameless_values(content):
         if name := name_activation(value):

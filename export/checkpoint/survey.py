@@ -1,13 +1,14 @@
 """Name every obstacle that a checkpoint's settings and its tensors' names show."""
 
+import itertools
 import re
 from collections.abc import Iterable
-from typing import Any
 
-from modeling_tinyllm import Sources, find_claims
+from modeling_tinyllm import Sources, find_claims, look_up
 
 from ..obstacles import Obstacle, Obstacles, list_obstacles
 from ..options import name_option
+from .families import find_sliding_window
 
 TELLING_NAMES = {
     Obstacle.BRANCH_NORM: r"post_feedforward_layernorm|post_mlp_layernorm",
@@ -25,47 +26,53 @@ TELLING_SETTINGS = {  # each with the values that do no harm
     Obstacle.SCORE_CAP: ("attn_logit_softcapping", (0,)),
     Obstacle.DISTANCE_WEIGHTS: ("alibi", (False,)),
 }
+ROTARY = (Obstacle.PARTIAL_ROTATION, Obstacle.ROPE_SCALING, Obstacle.LOCAL_ATTENTION)  # what a known layout may have
+PARALLEL_FAMILIES = ("gptj", "codegen", "phi", "cohere", "cohere2")
 
 
-def check_expressible(names: Iterable[str], sources: Sources, block_size: int | None) -> None:
-    found = find_in_settings(sources)
-    for name in names:
-        for obstacle, pattern in TELLING_NAMES.items():
-            if telling := re.search(pattern, name):
-                found.setdefault(obstacle, telling[0])
+def survey_checkpoint(names: Iterable[str], sources: Sources, block_size: int | None = None) -> Obstacles:
+    found = survey_settings(sources)
+    for name, (obstacle, pattern) in itertools.product(names, TELLING_NAMES.items()):
+        if telling := re.search(pattern, name):
+            found.setdefault(obstacle, telling[0])
     reach = find_reach(sources)
-    window = block_size or max(list_values("max_position_embeddings|sequence_len", sources), default=None)
-    if reach and (not window or reach < window):
-        would_do = "" if found else f": {name_option('block_size', str(reach))} would do"
-        found[Obstacle.LOCAL_ATTENTION] = f"over the last {reach} tokens{would_do}"
+    window = block_size or look_up("max_position_embeddings|max_seq_len|sequence_len", sources) if reach else None
+    if reach and not (isinstance(window, int) and window <= reach):
+        found[Obstacle.LOCAL_ATTENTION] = f"over the last {reach} tokens"
+    return found
+
+
+def check_rotary_layout(sources: Sources, block_size: int | None) -> None:
+    """Its names rule the other obstacles out, and settings that speak of them are unused."""
+    found = {one: detail for one, detail in survey_checkpoint([], sources, block_size).items() if one in ROTARY}
+    if list(found) == [Obstacle.LOCAL_ATTENTION] and (reach := find_reach(sources)):
+        found[Obstacle.LOCAL_ATTENTION] += f": {name_option('block_size', str(reach))} would do"
+    refuse_obstacles(found)
+
+
+def refuse_obstacles(found: Obstacles) -> None:
     if found:
-        raise ValueError(list_obstacles(found))
+        raise ValueError(list_obstacles(found)) from None
 
 
-def list_values(key: str, sources: Sources) -> list[Any]:
-    return [value for value, _ in find_claims(key, sources)]
-
-
-def find_in_settings(sources: Sources) -> Obstacles:
+def survey_settings(sources: Sources) -> Obstacles:
     found: Obstacles = {}
     for where, settings in sources.items():
         is_ropes = where.endswith(("rope_scaling", "rope_parameters"))
         for key, value in settings.items():
+            name = "rope_type" if is_ropes and key == "type" else key
             for obstacle, (pattern, harmless) in TELLING_SETTINGS.items():
-                name = "rope_type" if is_ropes and key == "type" else key
                 if re.fullmatch(pattern, name) and value not in (None, *harmless):
                     found.setdefault(obstacle, f"{key} {value!r}")
-    for family in set(map(str, list_values("model_type", sources))) & {"gptj", "codegen", "phi", "cohere", "cohere2"}:
-        found[Obstacle.PARALLEL_BLOCKS] = f"as every {family} has"
-    thetas = list(dict.fromkeys(list_values("rope_theta|rope_local_base_freq", sources)))
+        if settings.get("model_type") in PARALLEL_FAMILIES:
+            found[Obstacle.PARALLEL_BLOCKS] = f"as every {settings['model_type']} has"
+        if "S" in str(settings.get("window_pattern", "")).upper():  # nanochat's short windows
+            found[Obstacle.LOCAL_ATTENTION] = f"window_pattern {settings['window_pattern']!r}"
+    thetas = dict.fromkeys(theta for theta, _ in find_claims("rope_theta|rope_local_base_freq", sources))
     if len(thetas) > 1 and find_reach(sources):
-        found[Obstacle.MIXED_THETAS] = " and ".join(f"theta {theta:g}" for theta in thetas)
-    if any("s" in str(pattern) for pattern in list_values("window_pattern", sources)):  # nanochat's short windows
-        found[Obstacle.LOCAL_ATTENTION] = "window_pattern"
+        found[Obstacle.MIXED_THETAS] = " and ".join(f"theta {theta}" for theta in thetas)
     return found
 
 
 def find_reach(sources: Sources) -> int | None:
-    return min(
-        (reach for reach in list_values("sliding_window", sources) if type(reach) is int and reach > 0), default=None
-    )
+    return min(filter(None, map(find_sliding_window, sources.values())), default=None)

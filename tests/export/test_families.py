@@ -88,6 +88,36 @@ def test_a_sliding_window_that_no_block_uses_is_no_obstacle(export, tmp_path, se
     assert largest_difference(export(source), theirs) < 1e-4
 
 
+def test_a_mistral_slides_whatever_qwens_keys_say(export, tmp_path):
+    source = as_source(transformers_model("Mistral", sliding_window=10, use_sliding_window=False), False, tmp_path)
+    assert "--block-size 10 would do" in export.refusal(source)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"is_causal": False}, "is_causal False"),
+        ({"num_hidden_layers": 1}, "num_hidden_layers is in conflict"),
+        ({"num_attention_heads": 8}, "num_key_value_heads is in conflict"),
+        ({"use_sliding_window": True, "layer_types": ..., "max_window_layers": "1"}, "max_window_layers must be"),
+        ({"model_type": ["qwen2"]}, "which is no name"),
+    ],
+)
+def test_a_config_that_means_another_model_is_refused(export, tmp_path, settings, message):
+    source = as_source(transformers_model("Qwen2"), False, tmp_path)
+    edit_json(source / "config.json", **settings)
+    assert message in export.refusal(source)
+
+
+def test_settings_that_a_layout_does_not_use_are_no_obstacle(export, model, tmp_path):
+    unused = {"rope_type": "none", "rotary_pct": 0.0, "sliding_window": 4}
+    assert largest_difference(export({"model": model.state_dict(), "args": unused}), model) < 1e-5
+    source = as_source(theirs := transformers_model("Llama"), False, tmp_path)
+    edit_json(source / "config.json", sliding_window=4, attn_logit_softcapping=50)
+    export.out = tmp_path / "llama"
+    assert largest_difference(export(source), theirs) < 1e-4
+
+
 def test_block_size_only_shortens_a_checkpoints_window(export, model):
     assert "--block-size can be up to that" in export.refusal(model.state_dict(), "--block-size", 17)
     assert largest_difference(export(model.state_dict(), "--block-size", 9), model) < 1e-5
