@@ -22,6 +22,8 @@ class Obstacle(enum.Enum):
     DISTANCE_WEIGHTS = "attention weighs tokens by their distance or place, as ALiBi and sparse masks do"
     SCORE_CAP = "a cap on attention's scores"
     QK_NORM_KIND = "a norm on queries and keys that is not one RMSNorm for each head"
+    VALUE_NORM = "a norm on the values"
+    CLIPPING = "clipped queries, keys or values"
     QK_GAINS_AFTER = "gains on queries and keys after their rotation"
     PARTIAL_ROTATION = "partial rotation"
     ROPE_SCALING = "rope scaling, or other rotary speeds that follow no theta"

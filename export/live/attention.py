@@ -12,7 +12,7 @@ from ..convert import Heads
 from ..obstacles import Obstacle
 from .author import Author
 from .refusal import Blocked, Refusal, ShortReach, WrongCall
-from .stages import Stage, fit_factor
+from .stages import Stage, fit_factor, measure_gap
 from .trace import Probe
 
 
@@ -99,6 +99,9 @@ def check_causal(mix: Mix, values: Tensor, block: int = 0) -> None:
     reach = int(is_near(places / 2).all(1).cumprod(0).sum())
     if is_near(torch.maximum(places / 2, places - (reach - 1) / 2)).all():
         raise ShortReach(block, reach)
+    small_means = mix(outputs / (10 * T)) * (10 * T)
+    if ((small_means - places / 2).abs() < 0.01 + 1e-4 * places).all():
+        raise Blocked(Obstacle.CLIPPING, f"in block {block}")
     raise Blocked(Obstacle.DISTANCE_WEIGHTS, f"in block {block}")
 
 
@@ -108,6 +111,16 @@ def measure_own_score(mix: Mix, values: Tensor, second: Tensor) -> Tensor:
     outputs[1] = second
     outputs[1, values] = 1
     return mix(outputs)[1].double().logit()
+
+
+def is_capped(mix: Mix, values: Tensor) -> bool:
+    """Whether a tanh keeps large scores from growing as small ones do."""
+    if all(linear.tanh_input is None for linear in mix.block["qkv"]):
+        return False
+    trial = torch.randn(mix.zeros().size(1), generator=torch.Generator().manual_seed(0)) / 3
+    small = measure_own_score(mix, values, trial)
+    growth = 8 / float(small.abs().max())
+    return measure_gap(small * growth, measure_own_score(mix, values, trial * growth**0.5)) > 3e-4
 
 
 def fit_heads(mix: Mix, values: Tensor, generator: torch.Generator) -> Iterator[Heads]:

@@ -35,10 +35,15 @@ def fit_head_norms(mix: Mix, heads: Heads, turns: Tensor | None, outputs: Tensor
     norms = [norm for linear in qkv for norm in linear.norms]
     if not norms:
         return heads, None
-    if any(norm.is_centred or norm.size != heads.head_size for norm in norms):
-        raise Blocked(Obstacle.QK_NORM_KIND, "LayerNorm" if norms[0].is_centred else f"over {norms[0].size} channels")
     as_it_is = replace(mix, is_plain=False)
     expected = as_it_is(outputs)
+    if expected.equal(mix(outputs)):  # the norm is only a statistic on the side
+        return heads, None
+    only_values = mix.zeros().index_copy(1, heads.values.unique(), outputs[:, heads.values.unique()])
+    if measure_gap(as_it_is(only_values)[0], mix(only_values)[0]) > 1e-5:
+        raise Blocked(Obstacle.VALUE_NORM)
+    if any(norm.is_centred or norm.size != heads.head_size for norm in norms):
+        raise Blocked(Obstacle.QK_NORM_KIND, "LayerNorm" if norms[0].is_centred else f"over {norms[0].size} channels")
     for reading in list_readings(qkv, heads, round_epsilon(norms[0].epsilon)):
         q, k, v = split_as_ours(heads, outputs)
         q_gain, k_gain = map(heads.arrange_gain, pick_gains(qkv, reading.gains, heads.head_size))

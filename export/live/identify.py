@@ -12,7 +12,7 @@ from modeling_tinyllm import ACTIVATIONS, Config
 
 from ..convert import USUAL_EPSILONS, Heads, Norm, make_model
 from ..obstacles import Obstacle
-from .attention import Mix, check_causal, find_values, fit_heads, mix_as_ours
+from .attention import Mix, check_causal, find_values, fit_heads, is_capped, mix_as_ours
 from .author import Author
 from .head_norms import HeadNorms, fit_head_norms
 from .precision import HALVES
@@ -62,6 +62,8 @@ def identify(author: Author, ids: Tensor, dtypes: Sequence[torch.dtype], generat
         before = before + branch * get_branch_scale(block, "out")
     affines = place_affines(stages, norm_first)
     norm, error = fit_reader(before, block["qkv" if norm_first else "up"], affines.get((0, "norm1")))
+    if error > 30 * CLOSE and stages.first_sum and not embedding_norm and not stages.first_sum.other.equal(embedded):
+        raise Refusal("before block 0, its embedding goes through more than a scale and the adding of positions")
     if error > 30 * CLOSE:
         raise Refusal("in block 0, the first norm is missing, out of place, or neither LayerNorm nor RMSNorm")
 
@@ -98,7 +100,7 @@ def find_heads(mix: Mix, dtypes: Sequence[torch.dtype], generator: torch.Generat
     """`dtypes` are those that its rotary positions may have been rounded to."""
     values = find_values(mix)
     check_causal(mix, values)
-    if any(linear.tanh_input is not None for linear in mix.block["qkv"]):
+    if is_capped(mix, values):
         raise Blocked(Obstacle.SCORE_CAP)
     outputs = torch.randn(mix.zeros().shape, generator=generator) / 2
     expected = mix(outputs)
@@ -144,10 +146,13 @@ def fit_logits(logits: Tensor, head: Stage, vocab_size: int) -> tuple[float, flo
     likely = (1, head.shape[1] ** -0.5)
     if outputs.shape != logits.shape:
         return 1, None
-    if (squashed := head[0].tanh_input) is None or squashed.size(1) < vocab_size:
-        return fit_factor(logits, outputs, *likely), None
+    scale = fit_factor(logits, outputs, *likely)
+    squashed = head[0].tanh_input
+    if squashed is None or squashed.size(1) < vocab_size or measure_gap(logits, outputs * scale) < 1e-6:
+        return scale, None
     squashed = squashed[-1, :vocab_size]
-    cap = float(f"{fit_factor(logits, squashed.tanh(), 1):.5g}")
+    cap = fit_factor(logits, squashed.tanh(), 1)
+    cap = rounded if abs((rounded := float(f"{cap:.4g}")) / cap - 1) < 5e-7 else cap
     return fit_factor(squashed * cap, outputs, *likely), cap
 
 
@@ -186,6 +191,8 @@ def fit_activation(block: dict[str, Stage]) -> tuple[str, Tensor | None]:
             gate, up = outputs[:, order].chunk(2, 1)
             if measure_gap(expected, activation(gate) * up) < CLOSE / 10:
                 return name, order
+    if block["down"][0].epsilons:
+        raise Blocked(Obstacle.MLP_NORM, "in block 0")
     raise Blocked(Obstacle.ACTIVATION, f"in block 0, the MLP's is not one of {', '.join(ACTIVATIONS)}, plain or gated")
 
 

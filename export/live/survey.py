@@ -76,8 +76,8 @@ def survey_stream(stages: Stages) -> Iterator[tuple[Obstacle, str]]:
         mlp = block["down"][-1]
         if mlp.norms or ("out" in block and attention.norms):
             yield Obstacle.BRANCH_NORM, where
-        if any(linear.norms for linear in block["up"]):
-            yield Obstacle.MLP_NORM, where
+        if any(norm.is_centred for linear in block["qkv"] for norm in linear.norms):
+            yield Obstacle.QK_NORM_KIND, "LayerNorm"
         if any(number < block["qkv"][0].number for linear in block["qkv"] for number in linear.added):
             yield Obstacle.VALUE_RESIDUAL, where
         if attention.number not in block["up"][0].flow.layers:

@@ -203,7 +203,7 @@ class Trace(TorchDispatchMode):
     def find_origin(self, name: str, varying: list[Tensor]) -> Linear | None:
         """What the result keeps: it ends where two origins meet, and in attention."""
         origins = {self.flow(tensor).origin for tensor in varying}
-        is_attention = name in PRODUCTS or "attention" in name
+        is_attention = name in (*PRODUCTS, "baddbmm") or "attention" in name
         return origins.pop() if len(origins) == 1 and not is_attention else None
 
     def note_output_step(self, name: str, args: Any, varying: list[Tensor]) -> bool:

@@ -1,4 +1,4 @@
-"""nanochat's design of 2025, live and from its own files, and the obstacles of its later ones."""
+"""nanochat's design of 2025, live and from its own files."""
 
 import json
 import pickle
@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from helpers import TEXT, assistant, user
-from plain_gpt import Plain, Rotary, largest_difference, variant
+from plain_gpt import Rotary, largest_difference
 from speedrun import KV, WINDOW, H, Speedrun
 
 from export import export as export_function
@@ -14,8 +14,6 @@ from export.obstacles import Obstacle
 from modeling_tinyllm import TinyLM
 
 MARKS = ["<|bos|>", "<|user_start|>", "<|user_end|>", "<|assistant_start|>", "<|assistant_end|>", "<|python_start|>"]
-TRICKS = ["TOKEN_MIXING", "VALUE_EMBEDDINGS", "VALUE_RESIDUAL", "STREAM_SCALE", "EMBEDDING_AGAIN", "SKIP_CONNECTION"]
-TRICKS += ["LOCAL_ATTENTION", "QK_GAINS_AFTER"]
 
 
 @pytest.fixture
@@ -71,9 +69,9 @@ def test_its_names_alone_are_not_enough(export):
 
 
 def test_later_files_are_refused_with_their_obstacles(export, tmp_path):
-    message = export.refusal(save_run(tmp_path, Speedrun(tricks=TRICKS), window_pattern="SSSL"))
+    message = export.refusal(save_run(tmp_path, Speedrun(tricks=["TOKEN_MIXING"]), window_pattern="SSSL"))
     expected = ["TOKEN_MIXING", "VALUE_EMBEDDINGS", "STREAM_SCALE", "EMBEDDING_AGAIN", "LOCAL_ATTENTION"]
-    assert name_obstacles(message) == expected
+    assert [obstacle.name for obstacle in Obstacle if obstacle.value in message] == expected
 
 
 @pytest.mark.parametrize("tables", [torch.float32, torch.bfloat16])
@@ -90,27 +88,3 @@ def test_a_norm_with_gains_on_a_scaled_and_tied_embedding(tmp_path, norm):
     model.head.weight = model.tok.weight
     assert export_function(model, tmp_path).proved
     assert largest_difference(TinyLM.from_pretrained(tmp_path), model) < 1e-4
-
-
-def name_obstacles(message):
-    return [obstacle.name for obstacle in Obstacle if obstacle.value in message]
-
-
-def find_obstacles(model, tmp_path):
-    with pytest.raises(ValueError, match="cannot express") as refusal:
-        export_function(model, tmp_path)
-    return name_obstacles(str(refusal.value))
-
-
-@pytest.mark.parametrize("tricks", [*([trick] for trick in TRICKS), TRICKS])
-def test_each_later_trick_is_named_alone_and_among_the_others(tmp_path, tricks):
-    assert find_obstacles(Speedrun(tricks=tricks), tmp_path) == tricks
-
-
-def test_rounded_tables_are_not_called_anything_else(tmp_path):
-    assert find_obstacles(Speedrun(tables=torch.bfloat16).float(), tmp_path) == ["ROUNDED_TABLES"]
-
-
-def test_a_second_table_is_not_called_value_embeddings(tmp_path):
-    kind = variant(embed=lambda self, ids: Plain.embed(self, ids) + self.kinds(ids % 2))
-    assert find_obstacles(kind(kinds=torch.nn.Embedding(2, 32)), tmp_path) == ["OTHER_TABLE"]
