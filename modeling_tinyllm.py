@@ -96,12 +96,14 @@ class Config:
     n_kv_head: int | None = switch({None: 1, (1, math.inf): 3})  # None: n_head
     head_size: int | None = switch({None: 1, (1, math.inf): 3})  # None: d_model / n_head
     qk_norm: bool = switch({False: 1, True: 3})
-    logit_cap: float | None = switch({None: 1, (0.001, math.inf): 3})
+    logit_cap: float | None = switch({None: 1, (0.001, 1e6): 3})
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, numbers.Number) and hasattr(value, "item"):  # NumPy's numbers are not JSON
+                object.__setattr__(self, name, value.item())
         for name in SIZES:
             check_integer(name, getattr(self, name), 1)
-            object.__setattr__(self, name, int(getattr(self, name)))  # a NumPy integer is not JSON
         for name, (default, *others) in SWITCHES.items():
             if not isinstance(others[0], tuple):
                 check_choice(name, getattr(self, name), (default, *others))
@@ -110,7 +112,7 @@ class Config:
         for name, usual in (("n_kv_head", self.n_head), ("head_size", self.d_model / self.n_head)):
             if (value := getattr(self, name)) is not None:
                 check_integer(name, value, 1)
-                object.__setattr__(self, name, None if value == usual else int(value))  # so an older format may do
+                object.__setattr__(self, name, None if value == usual else value)  # so an older format may do
         if self.n_head % (self.n_kv_head or 1):
             raise ValueError(f"n_kv_head must divide n_head, and {self.n_kv_head} does not divide {self.n_head}")
         if self.d_model % self.n_head and not self.head_size:

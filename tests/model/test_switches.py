@@ -135,6 +135,12 @@ def test_a_state_dict_of_format_3_loads_as_no_other_model(model, switch):
         model.load_state_dict({name: tensor.cpu() for name, tensor in tiny(**switch).state_dict().items()})
 
 
+def test_numpys_numbers_can_be_saved(tmp_path):
+    numpy = pytest.importorskip("numpy")
+    tiny(logit_cap=numpy.float32(15), n_kv_head=numpy.int64(2)).save_pretrained(tmp_path)
+    assert TinyLM.from_pretrained(tmp_path).config == tiny(logit_cap=15, n_kv_head=2).config
+
+
 def test_heads_of_their_own_size_need_not_divide_the_width():
     model = tiny(n_head=5, head_size=4)
     assert model.generate(IDS, 15, temperature=0).equal(uncached(model, IDS, 15, temperature=0))
