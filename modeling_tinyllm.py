@@ -295,7 +295,7 @@ class Attention(nn.MultiheadAttention):
             rotate = make_rotation(torch.arange(T, device=q.device), self.head_dim, self.rope_theta)
             q, k = rotate(q), rotate(k)
         mixed = attend(q, k, v, dropout=self.dropout if self.training else 0.0)
-        return self.out_proj(mixed), None
+        return self.out_proj(mixed.view(B, T, -1)), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -338,7 +338,7 @@ def make_causal_mask(T: int, like: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
-    """Queries, keys and values to (B, T, n_head * head size). Without a mask it is causal."""
+    """Queries, keys and values to (B * T, n_head * head size). Without a mask it is causal."""
     B, n_head, T, size = q.shape
     is_causal = mask is None
     if T == 1:  # the newest token sees all, and heads that share keys can ask as if they were tokens
@@ -351,7 +351,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout:
         mask = make_causal_mask(T, q) if is_causal else mask
         is_causal = False
     mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal)
-    return mixed.reshape(B, 1, -1) if T == 1 else mixed.transpose(1, 2).flatten(2)
+    return (mixed if T == 1 else mixed.transpose(1, 2)).reshape(B * T, -1)
 
 
 # ==== 3. Inference: the same network, written once for every back end ====
@@ -377,12 +377,15 @@ class Parts:
     """A model's parts, likewise, for one call."""
 
     def __init__(self, model: Network, prepare: Callable[[Any], Any]) -> None:
+        def take(module: Any) -> Any:
+            return None if module is None else prepare(module._modules.get("_checkpoint_wrapped_module", module))
+
         self.config = model.config
-        self.tok = prepare(model.tok)
-        self.pos = None if model.pos is None else prepare(model.pos)
-        self.blocks = [Block(layer, prepare) for layer in model.blocks.layers]
-        self.norm = None if model.blocks.norm is None else prepare(model.blocks.norm)
-        self.head = prepare(model.head)
+        self.tok = take(model.tok)
+        self.pos = take(model.pos)
+        self.blocks = [Block(layer, take) for layer in model.blocks.layers]
+        self.norm = take(model.blocks.norm)
+        self.head = take(model.head)
 
 
 class Backend:
@@ -455,13 +458,14 @@ class TorchBackend(Backend):
         super().__init__(parts, positions)
         self.cache = cache
         self.keep = keep
+        self.B, self.T = positions.shape
         self.activate = ACTIVATIONS[self.config.activation]
         if self.config.positions == "rope":
             self.rotate = make_rotation(positions, self.config.d_head, self.config.rope_theta)
 
     def embed(self, ids: Tensor) -> Tensor:
-        x = super().embed(ids)
-        return x.flatten(0, 1).to(choose_dtype(x))
+        x = super().embed(ids).flatten(0, 1)
+        return x if x.element_size() > 2 else x.to(choose_dtype(x))
 
     def linear(self, kernel: Any, x: Tensor) -> Tensor:
         return kernel(x)
@@ -470,13 +474,12 @@ class TorchBackend(Backend):
     cap = staticmethod(cap_logits)
 
     def split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
-        B, T = self.positions.shape
-        return split_heads(qkv, B, T, self.config.head_counts)
+        return split_heads(qkv, self.B, self.T, self.config.head_counts)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.cache:
             k, v = self.cache.update(layer, k, v)
-        mixed = attend(q, k, v, self.cache.mask if self.cache else None).flatten(0, 1)
+        mixed = attend(q, k, v, self.cache.mask if self.cache else None)
         return mixed[self.keep] if self.keep is not None and layer == len(self.parts.blocks) - 1 else mixed
 
     def halve(self, x: Tensor) -> Sequence[Tensor]:
@@ -516,18 +519,24 @@ class Cache:
     def expect(self, positions: Tensor, length: int) -> None:
         """Get ready for tokens at these positions (B, T): whole windows, or each row's newest. All end by `length`."""
         B, T = positions.shape
-        self.views = self.store[:, :, :B, :, :length].flatten(0, 1).unbind()  # each (B, head, length, head size)
-        self.slots = positions.view(B, 1, T, 1).expand(B, self.store.size(3), T, self.store.size(5))
+        used = self.store.flatten(0, 1).narrow(1, 0, B).narrow(3, 0, length)
+        self.views = used.unbind()  # each (B, head, length, head size)
         self.mask = None
         if T == 1 and B > 1:  # the rows may differ in length
+            self.slots = positions.view(B, 1, 1, 1).expand(B, used.size(2), 1, used.size(4))
             future = torch.arange(length, device=positions.device) > positions.view(B, 1, 1, 1)
-            self.mask = self.store.new_zeros(future.shape).masked_fill_(future, -math.inf)
+            self.mask = used.new_zeros(future.shape).masked_fill_(future, -math.inf)
+        else:
+            self.ends = used.narrow(3, -T, T).unbind()
 
-    def update(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, layer: int, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """Take a layer's new keys and values, and give all that it has."""
-        keys = self.views[2 * layer].scatter_(2, self.slots, k)
-        values = self.views[2 * layer + 1].scatter_(2, self.slots, v)
-        return keys, values
+        for n, new in ((2 * layer, k), (2 * layer + 1, v)):
+            if self.mask is None:
+                self.ends[n].copy_(new)
+            else:
+                self.views[n].scatter_(2, self.slots, new)
+        return self.views[2 * layer : 2 * layer + 2]
 
 
 def allocate_store(model: Network, rows: int, length: int) -> Tensor:
@@ -1142,6 +1151,8 @@ def check_same_logits(model: Network, plain: Network) -> None:
 # ==== 8. Kernels: the fastest sound matrix product for this CPU ====
 # Most are private to torch, so each is checked once. The choice follows the CPU and the shapes, never a stopwatch.
 
+SMALL_MATRIX = 2**18  # weights: with fewer, a few rows are too little work to repay another kernel
+
 
 def choose_dtype(like: Tensor) -> torch.dtype:
     """For activations and the cache. On a CPU, attention is slow in half precision."""
@@ -1158,7 +1169,8 @@ def bind_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pa
         if int8 is None or not has_int8 or not isinstance(module, nn.Linear | Attention):
             return exact
         weight, bias = get_weight_and_bias(module)
-        if weight.size(1) % 32 or not is_sound(Int8):
+        fewest = 2 * SMALL_MATRIX if module is model.head else SMALL_MATRIX  # the head must also repay `refine_best`
+        if weight.numel() < fewest or weight.size(1) % 32 or not is_sound(Int8):
             return exact
         fingerprint = exact(make_probe(weight.size(1)))
         if module not in int8 or not int8[module].fingerprint.equal(fingerprint):
@@ -1172,21 +1184,21 @@ def bind_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pa
 
 def bind_kernel(module: Any, dtype: torch.dtype, pack: bool = False) -> Function:
     """What runs a table, a norm or a linear layer on activations of this dtype."""
+    if isinstance(module, nn.Embedding):
+        return functools.partial(F.embedding, weight=module.weight)
+    if isinstance(module, nn.RMSNorm):
+        gain = module.weight.to(dtype)
+        return lambda x: F.rms_norm(x, module.normalized_shape, gain, module.eps)
     weight, bias = get_weight_and_bias(module)
-    if hasattr(module, "embedding_dim"):
-        return lambda ids: F.embedding(ids, weight)
-    if not hasattr(module, "normalized_shape"):
+    if weight.dim() == 2:
         return bind_float(weight, bias, dtype, pack)
     weight, bias = weight.to(dtype), bias.to(dtype)
-    if isinstance(module, nn.RMSNorm):
-        return lambda x: F.rms_norm(x, module.normalized_shape, weight, module.eps)
     return lambda x: torch.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
 
 
 def get_weight_and_bias(module: Any) -> tuple[Tensor, Tensor]:
-    start = "in_proj_" if hasattr(module, "in_proj_weight") else ""
-    weight = getattr(module, f"{start}weight")
-    bias = getattr(module, f"{start}bias", None)
+    is_attention = isinstance(module, nn.MultiheadAttention)
+    weight, bias = (module.in_proj_weight, module.in_proj_bias) if is_attention else (module.weight, module.bias)
     return weight, weight.new_zeros(len(weight)) if bias is None else bias
 
 
@@ -1198,7 +1210,7 @@ def bind_float(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> 
     columns = weight.T
     onednn = bind_onednn(weight, bias, pack)
     slices = (bias.view(8, -1, 1), weight.view(8, -1, weight.size(1))) if len(weight) % 8 == 0 else None
-    few_rows = 2**20 / weight.numel() if weight.numel() < 2**18 else 0  # too little work to repay another kernel
+    few_rows = 2**20 / weight.numel() if weight.numel() < SMALL_MATRIX else 0
 
     def multiply(x: Tensor) -> Tensor:
         if x.shape[0] < few_rows:

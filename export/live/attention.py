@@ -56,7 +56,7 @@ def mix_as_ours(heads: Heads, outputs: Tensor, turns: Tensor | None = None) -> T
     q, k, v = split_as_ours(heads, outputs)
     if turns is not None:
         q, k = turn(q, turns), turn(k, turns)
-    return attend(q * heads.scale, k, v)[0]
+    return attend(q * heads.scale, k, v)
 
 
 def turn(x: Tensor, turns: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class Alike(TorchBackend):
             self.rotate = functools.partial(rotate, turns=pair.rounded_turns)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, self.mask)[0]
+        return attend(q, k, v, self.mask)
 
     def linear(self, kernel: Any, x: Tensor) -> Tensor:
         return kernel(x[self.wanted] if kernel is self.parts.head else x)

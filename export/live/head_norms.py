@@ -49,7 +49,7 @@ def fit_head_norms(mix: Mix, heads: Heads, turns: Tensor | None, outputs: Tensor
         q_gain, k_gain = map(heads.arrange_gain, pick_gains(qkv, reading.gains, heads.head_size))
         q, k = prepare(q, q_gain, reading, turns), prepare(k, k_gain, reading, turns)
         scale = fit_scale(as_it_is, heads, outputs, q, k)
-        if measure_gap(expected, attend(q * scale, k, v)[0]) < 1e-5:
+        if measure_gap(expected, attend(q * scale, k, v)) < 1e-5:
             if reading.is_after_rotation and reading.gains != (None, None):
                 raise Blocked(Obstacle.QK_GAINS_AFTER)
             return replace(heads, scale=scale), reading

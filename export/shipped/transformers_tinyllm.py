@@ -213,7 +213,7 @@ class ModuleBackend(TorchBackend):
         if "attentions" in self.outputs:
             keys = k.repeat_interleave(q.size(1) // k.size(1), 1)
             self.outputs["attentions"].append((q @ keys.mT / math.sqrt(q.size(3)) + mask).softmax(3))
-        return attend(q, k, v, mask)
+        return attend(q, k, v, mask).view(q.size(0), q.size(2), -1)
 
     def add(self, x: Tensor, branch: Tensor) -> Tensor:
         return x + branch.to(x.device)

@@ -228,3 +228,13 @@ def test_logits_are_told_from_hidden_states_beside_them(model):
     talkative = Talkative(**SHAPE).eval()
     talkative.load_state_dict(model.state_dict())
     assert talkative.generate(IDS, 5, temperature=0).equal(model.generate(IDS, 5, temperature=0))
+
+
+@pytest.mark.parametrize("part", ["", "self_attn", "norm1", "linear2"])
+def test_a_part_that_is_wrapped_for_checkpointing_is_the_same_part(model, part):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    expected = model.generate(IDS, 9, temperature=0)
+    owner, _, name = f"blocks.layers.1.{part}".strip(".").rpartition(".")
+    setattr(model.get_submodule(owner), name, checkpoint_wrapper(model.get_submodule(f"{owner}.{name}")))
+    assert model.generate(IDS, 9, temperature=0).equal(expected)
