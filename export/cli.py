@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from modeling_tinyllm import ACTIVATIONS, __version__, run_command
+from modeling_tinyllm import ACTIVATIONS, MOST_PADDING, __version__, run_command
 
 from .options import DTYPES, SCALES, name_options_as_flags
 from .pipeline import export
@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dtype", choices=DTYPES, default="float32", help="the precision on disk")
     add("--eos-token", metavar="TEXT", help="the token that ends a text, if it has an unusual name")
     add("--chat-template", metavar="FILE", help="a Hugging Face chat template (default: the tokenizer's own)")
-    add("--allow-padding", action="store_true", help="accept an embedding over 128 rows too long")
+    add("--allow-padding", action="store_true", help=f"accept an embedding over {MOST_PADDING} rows too long")
     add("--license", metavar="ID", help="the model card's licence, such as mit")
     add("--transformers", action="store_true", help="add the files that transformers needs")
     add("--onnx", action="store_true", help="add the ONNX Runtime add-on, and onnx/model.onnx for other runtimes")

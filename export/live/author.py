@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from modeling_tinyllm import MOST_PADDING, list_outputs
 
 from .precision import InFloat32
+from .records import Flow
 from .refusal import ForwardFails, NoLogits
-from .trace import Done, Flow, Probe, Trace, address
+from .trace import Done, Probe, Trace, address
 
 Call = Callable[[Tensor], Any]  # from ids (B, T)
 CPU = torch.device("cpu")

@@ -23,7 +23,7 @@ from .attention import Mix, check_causal
 from .borrow import borrow_model, release_copies, unwrap
 from .compare import Pair
 from .declared import find_declared_ends, find_generation_settings
-from .evidence import check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
+from .evidence import ROW, check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
 from .identify import embed, identify
 from .precision import HALVES, narrow_afterwards
 from .refusal import Blocked, ForwardFails, NoLogits, Refusal, ShortReach, WrongCall
@@ -145,7 +145,7 @@ def find_recipe(
     window = choose_window(model, subject, recipe, options, crops)
     recipe = replace(recipe, switches=recipe.switches | {"block_size": window.value})
     turns = check_full_window(subject, recipe)
-    check_shapes(subject, make_pair(subject, recipe, turns), min(window.value, max(128, length)))
+    check_shapes(subject, make_pair(subject, recipe, turns), min(window.value, max(ROW, length)))
     return subject, recipe, window, turns
 
 

@@ -16,11 +16,12 @@ from .attention import Mix, check_causal, find_values, fit_heads, is_capped, mix
 from .author import Author
 from .head_norms import HeadNorms, fit_head_norms
 from .precision import HALVES
+from .records import Affine
 from .refusal import Blocked, Refusal
 from .roles import TracedRecipe, assign_roles, place_affines, unpack_affine
 from .rotary import count_still_channels, fit_theta, list_rotary_readings
 from .stages import Stage, Stages, find_stages, fit_factor, get_branch_scale, measure_gap, round_epsilon
-from .trace import Affine, Probe, Trace
+from .trace import Probe, Trace
 
 CLOSE = 3e-5  # the two GELUs differ by over 1e-4 on this scale, and rounding by under 1e-6
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..convert import Part, PartsByRole, Recipe
 from .head_norms import HeadNorms, pick_gains
+from .records import Affine
 from .stages import Stages, get_branch_scale
-from .trace import Affine
 
 READERS = {"norm1": "qkv", "norm2": "up", "final_norm": "head"}  # of a norm that stands first
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from modeling_tinyllm import MOST_PADDING
 
 from ..convert import USUAL_EPSILONS, Part, Scale
+from .records import Affine, Linear, Sum
 from .refusal import Refusal
-from .trace import Affine, Linear, Sum, Trace
+from .trace import Trace
 
 ROLES = {
     "qkv": "the input of its attention",

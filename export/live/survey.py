@@ -9,10 +9,11 @@ import torch
 from ..obstacles import Obstacle, Obstacles
 from .attention import Mix, check_causal, find_values
 from .identify import find_heads, fit_activation, fit_embedding_norm
+from .records import Linear
 from .refusal import Blocked
 from .stages import Stages, find_stages
 from .subject import Subject, scramble
-from .trace import Linear, Trace
+from .trace import Trace
 
 BLOCKS = 6  # whose attention is examined: patterns repeat within so many
 LONGEST = 2050  # tokens, on which local attention is looked for
@@ -21,7 +22,7 @@ LONGEST = 2050  # tokens, on which local attention is looked for
 def survey(subject: Subject, window: int | None) -> Obstacles:
     """It leaves the weights scrambled."""
     found: Obstacles = {}
-    subject = without_gates(subject)
+    subject = ignore_gates(subject)
     trace = subject.trace()
     if any(linear.routes for linear in trace.linears[:-1]):
         found[Obstacle.EXPERTS] = ""
@@ -31,16 +32,16 @@ def survey(subject: Subject, window: int | None) -> Obstacles:
         stages = find_stages(trace)
         for obstacle, detail in (*survey_tables(trace, stages), *survey_stream(stages)):
             found.setdefault(obstacle, detail)
-        with noting(found):
+        with note_obstacle(found):
             fit_activation(stages.blocks[0])
-        with noting(found):
+        with note_obstacle(found):
             survey_embedding(subject, trace, stages)
         survey_attention(subject, stages, min(window or subject.length, LONGEST), found)
     return found
 
 
 @contextlib.contextmanager
-def noting(found: Obstacles) -> Iterator[None]:
+def note_obstacle(found: Obstacles) -> Iterator[None]:
     try:
         yield
     except Blocked as blocked:
@@ -49,7 +50,7 @@ def noting(found: Obstacles) -> Iterator[None]:
         pass
 
 
-def without_gates(subject: Subject) -> Subject:
+def ignore_gates(subject: Subject) -> Subject:
     """Small layers that neither read the stream nor write it would hide the blocks."""
     trace = subject.trace()
     width = 0 if trace.table is None else trace.table.size(1)
@@ -103,10 +104,10 @@ def survey_attention(subject: Subject, stages: Stages, window: int, found: Obsta
     thetas = {}
     for n, block in enumerate(stages.blocks[:BLOCKS]):
         mix = Mix(subject.author, subject.ids(subject.length), block)
-        with noting(found):
+        with note_obstacle(found):
             values = find_values(mix)
             if n < 2 and Obstacle.LOCAL_ATTENTION not in found:
-                with noting(found):
+                with note_obstacle(found):
                     check_causal(replace(mix, ids=subject.ids(window)), values, n)
             thetas[find_heads(mix, subject.roundings, torch.Generator().manual_seed(0)).theta] = n
     if len(thetas) > 1:

@@ -4,11 +4,10 @@ A tensor *varies* if it depends on the token ids. A matrix product of a varying 
 linear layer; a varying tensor times or plus a vector made from parameters is a norm's gain or a bias.
 """
 
-import enum
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..convert import Scale
+from .records import Affine, Flow, Kind, Linear, Normalising, Sum
 
 COPIES = {"clone", "_to_copy", "native_dropout"}
 UNWATCHED = {"_unsafe_view", "embedding_renorm"}
@@ -24,73 +24,6 @@ PRODUCTS = {"mm", "addmm", "bmm"}
 FUSED_NORMS = {"native_layer_norm", "_fused_rms_norm"}
 CHOICES = {"topk", "argmax", "_softmax"}
 ROOTS = {"sqrt", "std", "linalg_vector_norm"}
-
-
-@dataclass(eq=False)
-class Affine:
-    """A norm's parameters."""
-
-    gain: Tensor | None
-    bias: Tensor | None = None
-    sources: frozenset[int] = frozenset()
-
-
-class Sum(NamedTuple):
-    """An addition to what has come through the latest linear layer."""
-
-    other: Tensor  # (tokens, width), on the CPU: in a block, the residual stream
-    other_flow: "Flow"
-    is_own_scaled: bool
-
-
-class Normalising(NamedTuple):
-    size: int
-    epsilon: float
-    is_centred: bool
-
-
-@dataclass(eq=False)
-class Linear:
-    number: int
-    product: int  # counting idle ones too
-    weight: Tensor  # (outputs, inputs)
-    bias: Tensor | None
-    input: Tensor  # (tokens, inputs), on the CPU
-    flow: "Flow"  # of the input
-    affines: list[Affine]  # those applied since the last linear layer
-    epsilons: list[float]  # likewise
-    branch_scale: Scale = 1.0  # if it is a residual branch's last: what the branch is multiplied by
-    sums: list[Sum] = field(default_factory=list)
-    norms: list[Normalising] = field(
-        default_factory=list
-    )  # on its output, before that meets other tokens or the stream
-    gains: list[Tensor] = field(default_factory=list)  # likewise
-    added: set[int] = field(default_factory=set)  # the layers whose outputs are added to its own
-    routes: bool = False  # its output goes straight into a choice
-    tanh_input: Tensor | None = None  # the last row that a tanh took before the next linear layer
-
-    def output(self) -> Tensor:
-        y = self.input @ self.weight.cpu().T
-        return y if self.bias is None else y + self.bias.cpu()
-
-
-class Kind(enum.Enum):
-    IDS = enum.auto()
-    EMBEDDING = enum.auto()  # on its way to the first block
-    ROOT = enum.auto()  # an epsilon added to it stands outside the root
-
-
-@dataclass(frozen=True)
-class Flow:
-    """What is known about a tensor's memory, which its views share."""
-
-    sources: frozenset[int] = frozenset()  # the addresses of the constants that it was made from
-    varies: bool = False
-    layers: frozenset[int] = frozenset()  # the numbers of the linear layers that it has come through
-    kind: Kind | None = None
-    linear: Linear | None = None  # whose output it is
-    scales: tuple[Scale, ...] = ()  # the constants that it has just been multiplied by
-    origin: Linear | None = None  # from whose output it is made, token by token, without the residual stream
 
 
 class Done(BaseException):
