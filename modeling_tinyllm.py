@@ -1231,9 +1231,13 @@ class Int8:
     """A linear layer in int8, with a scale for each output, and a fingerprint that changes with the float weights."""
 
     def __init__(self, weight: Tensor, bias: Tensor, fingerprint: Any = None) -> None:
-        weight = weight.float().contiguous()
-        self.scales = weight.abs().amax(1).clamp_(min=1e-30).div_(126.9).bfloat16()  # with room for that rounding
-        self.values = (weight / self.scales.float().unsqueeze(1)).round_().to(torch.int8)
+        largest = torch.maximum(weight.amax(1), -weight.amin(1)).float()
+        self.scales = largest.clamp_(min=1e-30).div_(126.9).bfloat16()  # with room for that rounding
+        self.values = weight.new_empty(weight.shape, dtype=torch.int8)
+        for values, rows, scales in zip(
+            *(whole.split(256) for whole in (self.values, weight, self.scales)), strict=True
+        ):
+            values.copy_((rows / scales.float().unsqueeze(1)).round_())  # in slices, to need little memory
         self.bias = bias.to(torch.float32, copy=True)
         self.fingerprint = fingerprint
 
