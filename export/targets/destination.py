@@ -51,6 +51,7 @@ class Destination:
         replaced = {
             "tokenizer.json": self.options.tokenizer is not None or self.options.chars is not None,
             "chat_template.jinja": bool(self.options.chat_template),
+            WEIGHTS: self.options.block_size is not None,  # which would cut the table of positions
             "modeling_tinyllm.py": is_edited(self.folder / "modeling_tinyllm.py"),
         }
         return [name for name in replaced if replaced[name]]

@@ -121,6 +121,7 @@ def test_settings_that_a_layout_does_not_use_are_no_obstacle(export, model, tmp_
 def test_block_size_only_shortens_a_checkpoints_window(export, model):
     assert "--block-size can be up to that" in export.refusal(model.state_dict(), "--block-size", 17)
     assert largest_difference(export(model.state_dict(), "--block-size", 9), model) < 1e-5
+    assert "is the checkpoint itself" in export.refusal(export.out, "--block-size", 5, "--force")
 
 
 REFUSED = {
