@@ -162,6 +162,7 @@ def relu2(x: Tensor) -> Tensor:
 
 
 ACTIVATIONS: dict[str, Function] = {f.__name__: f for f in (F.gelu, F.relu, gelu_tanh, F.silu, relu2)}
+USUAL_EPSILONS = {"layernorm": 1e-5, "rmsnorm": torch.finfo(torch.float32).eps}  # whatever the model is cast to
 
 
 class Network(nn.Module):
@@ -310,8 +311,7 @@ class Gated:
 
 
 def make_norm(kind: str, config: Config, width: int) -> Any:
-    usual = 1e-5 if kind == "layernorm" else torch.finfo(torch.float32).eps  # whatever the model is cast to
-    epsilon = usual if config.norm_eps is None else config.norm_eps
+    epsilon = USUAL_EPSILONS[kind] if config.norm_eps is None else config.norm_eps
     return nn.LayerNorm(width, epsilon) if kind == "layernorm" else nn.RMSNorm(width, epsilon)
 
 
@@ -2339,7 +2339,7 @@ def find_switches(sources: Sources, has_final_bias: bool) -> dict[str, Any]:
 
     check_agreement("final_norm", [*find_claims("final_norm", sources), (found["final_norm"], "the tensors")])
     if found["norm"] == "layernorm":
-        built = (1e-5 if found["norm_eps"] is None else found["norm_eps"], "what would be built")
+        built = (USUAL_EPSILONS["layernorm"] if found["norm_eps"] is None else found["norm_eps"], "what would be built")
         check_agreement("layer_norm_eps", [*find_claims("layer_norm_eps", sources), built])
     return found
 
@@ -2544,7 +2544,8 @@ def read_between_saves(folder: Path, read: Callable[[Path], Item]) -> Item:
             path = locate_file(folder, name)
             yield path
             with contextlib.suppress(OSError):
-                yield path.stat().st_ino, path.stat().st_ctime_ns
+                status = path.stat()
+                yield status.st_ino, status.st_ctime_ns
 
     while True:
         before = list(stamp())
@@ -2606,8 +2607,9 @@ def read_own_source() -> bytes:
 
 def write_model(folder: Path, model: TinyLM) -> None:
     stored = {"model_type": "tinyllm", "format_version": model.config.format_version}
+    later = list_later_keys(model.config.format_version)
     for name, value in vars(model.config).items():
-        if value is not None and name not in list_later_keys(model.config.format_version):
+        if value is not None and name not in later:
             stored[name] = value
     write_json(folder / CONFIG, stored)
     for name, contents in {MODEL_FILE: read_own_source(), **get_tokenizer_files(model)}.items():

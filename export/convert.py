@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling_tinyllm import TinyLM, assemble_model, infer_config
+from modeling_tinyllm import USUAL_EPSILONS, TinyLM, assemble_model, infer_config
 
 # How our tensors' names start, by role.
 OUTER = {"tok": "tok.", "pos": "pos.", "final_norm": "blocks.norm.", "head": "head."}
@@ -21,8 +21,6 @@ INNER = {
     "up": "linear1.",
     "down": "linear2.",
 }
-
-USUAL_EPSILONS = {"layernorm": 1e-5, "rmsnorm": torch.finfo(torch.float32).eps}
 
 Scale = float | Tensor  # a number, or one for each row
 

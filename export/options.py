@@ -26,6 +26,10 @@ def name_option(name: str, value: str | bool = "") -> str:
     return f"--{name.replace('_', '-')} {'' if value is True else value}".rstrip()
 
 
+def name_tokenizer_options() -> str:
+    return f"{name_option('tokenizer')} or {name_option('chars')}"
+
+
 @contextlib.contextmanager
 def name_options_as_flags() -> Iterator[None]:
     token = AS_FLAGS.set(True)

@@ -16,7 +16,7 @@ from .exact import compute_exactly
 from .found import Found
 from .generation import carry_generation
 from .live import examine_module
-from .options import AnyPath, Options, name_option
+from .options import AnyPath, Options, name_option, name_tokenizer_options
 from .proof import Proof
 from .report import Report, describe_shape
 from .targets import Destination, choose_targets, write_card
@@ -88,7 +88,7 @@ def attach_text(found: Found, options: Options) -> None:
     found.model.tokenizer = found.tokenizer
     if options.chat_template is not None:
         if found.tokenizer is None:
-            ways = f"{name_option('tokenizer')} or {name_option('chars')}"
+            ways = name_tokenizer_options()
             raise ValueError(f"{name_option('chat_template')} needs a tokenizer: pass {ways}")
         found.tokenizer.chat_template = read_text(options.chat_template)
         found.model.chat([{"role": "user", "content": ""}], 0)  # so that a template that fails does so now

@@ -22,7 +22,7 @@ from modeling_tinyllm import (
 from ..convert import Heads, Norm, Part, Recipe, make_model
 from ..ends import Declared
 from ..found import Found
-from ..options import Options, name_option
+from ..options import Options, name_option, name_tokenizer_options
 from ..tokenizers.find import find_checkpoints_tokenizer
 from .choices import CHOICES, Choices, check_known, find_recorded_choices, measure_choices
 from .files import Checkpoint
@@ -54,7 +54,7 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     choices = find_recorded_choices(match, sources)
     if options.sample_text:
         if tokenizer is None:
-            ways = f"{name_option('tokenizer')} or {name_option('chars')}"
+            ways = name_tokenizer_options()
             raise ValueError(f"{name_option('sample_text')} needs a tokenizer: pass {ways}")
         ids = encode_sample(tokenizer, read_text(options.sample_text))
         choices, measurements = measure_choices(choices, count_queries(match, switches), build, ids)

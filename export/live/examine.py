@@ -62,10 +62,9 @@ def examine_module(model: nn.Module, options: Options, default_device: torch.dev
 def explain(refusal: Refusal, model: nn.Module, options: Options, default_device: torch.device) -> str:
     """Every obstacle that has a name, or else where the two first differ."""
     obstacles = {} if isinstance(refusal, WrongCall) else find_obstacles(model, options, default_device)
-    if isinstance(refusal, Blocked):
-        obstacles[refusal.obstacle] = refusal.detail
-    if len(obstacles) > isinstance(refusal, Blocked):
-        return list_obstacles(obstacles)
+    named = {refusal.obstacle: refusal.detail} if isinstance(refusal, Blocked) else {}
+    if obstacles.keys() - named:
+        return list_obstacles(obstacles | named)
     return f"TinyLM cannot express this model: {refusal}{advise(refusal, model, options, default_device)}"
 
 

@@ -25,7 +25,7 @@ class HeadNorms(NamedTuple):
 
 
 def pick_gains(qkv: Stage, picks: tuple[int | None, int | None], size: int) -> list[Tensor]:
-    gains = [gain for linear in qkv for gain in linear.gains]
+    gains = qkv.gains
     return [gains[n].cpu() if n is not None and n < len(gains) else torch.ones(size) for n in picks]
 
 
@@ -57,8 +57,7 @@ def fit_head_norms(mix: Mix, heads: Heads, turns: Tensor | None, outputs: Tensor
 
 
 def list_readings(qkv: Stage, heads: Heads, epsilon: float) -> Iterator[HeadNorms]:
-    gains = [gain for linear in qkv for gain in linear.gains]
-    firsts = {gain.data_ptr(): n for n, gain in reversed(list(enumerate(gains))) if len(gain) == heads.head_size}
+    firsts = {gain.data_ptr(): n for n, gain in reversed(list(enumerate(qkv.gains))) if len(gain) == heads.head_size}
     picks = [None, *sorted(firsts.values())[:2]]
     for is_after_rotation, queries, keys in itertools.product((False, True), picks, picks):
         yield HeadNorms(epsilon, (queries, keys), is_after_rotation, heads.scale)

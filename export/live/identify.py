@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import ACTIVATIONS, Config
+from modeling_tinyllm import ACTIVATIONS, USUAL_EPSILONS, Config
 
-from ..convert import USUAL_EPSILONS, Heads, Norm, make_model
+from ..convert import Heads, Norm, make_model
 from ..obstacles import Obstacle
 from .attention import Mix, check_causal, find_values, fit_heads, is_capped, mix_as_ours
 from .author import Author

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import MOST_PADDING
+from modeling_tinyllm import MOST_PADDING, USUAL_EPSILONS
 
-from ..convert import USUAL_EPSILONS, Part, Scale
+from ..convert import Part, Scale
 from .records import Affine, Linear, Sum
 from .refusal import Refusal
 from .trace import Trace
@@ -30,6 +30,10 @@ class Stage(list[Linear]):
     @property
     def shape(self) -> tuple[int, int]:
         return sum(len(linear.weight) for linear in self), self[0].weight.size(1)
+
+    @property
+    def gains(self) -> list[Tensor]:
+        return [gain for linear in self for gain in linear.gains]
 
     def join(self) -> Part:
         weight = (self[0].weight if len(self) == 1 else torch.cat([linear.weight for linear in self])).cpu()

@@ -59,8 +59,7 @@ def list_working_calls(
             except ForwardFails as error:
                 errors.append(error)
                 continue
-            width = 0 if trace.table is None else trace.table.size(-1)
-            linears = [linear for linear in trace.linears if max(linear.weight.shape) >= width]  # and no small gates
+            linears = [linear for linear in trace.linears if not trace.is_a_gate(linear)]
             if not linears or len(linears[0].input) == length:
                 is_whole[n] = not linears or len(linears[-1].input) >= length
         for n in is_whole:

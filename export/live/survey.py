@@ -51,10 +51,9 @@ def note_obstacle(found: Obstacles) -> Iterator[None]:
 
 
 def ignore_gates(subject: Subject) -> Subject:
-    """Small layers that neither read the stream nor write it would hide the blocks."""
+    """They would hide the blocks."""
     trace = subject.trace()
-    width = 0 if trace.table is None else trace.table.size(1)
-    gates = {linear.product for linear in trace.linears if max(linear.weight.shape) < width}
+    gates = {linear.product for linear in trace.linears if trace.is_a_gate(linear)}
     return replace(subject, author=replace(subject.author, idle=subject.author.idle | gates))
 
 

@@ -120,6 +120,10 @@ class Trace(TorchDispatchMode):
     def flow(self, tensor: Tensor) -> Flow:
         return self.flows.get(tensor.untyped_storage()) or Flow(frozenset([address(tensor)]))
 
+    def is_a_gate(self, linear: Linear) -> bool:
+        """Whether a layer is too small to read the residual stream or to write it."""
+        return self.table is not None and max(linear.weight.shape) < self.table.size(-1)
+
     def is_learned(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
             return False

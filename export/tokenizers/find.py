@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from modeling_tinyllm import Tokenizer, check_fit, read_text
 
-from ..options import Options, name_option
+from ..options import Options, name_option, name_tokenizer_options
 from .kinds import convert_tokenizer, find_in_folder, from_symbols
 from .nanochat import add_nanochat_format
 
@@ -52,7 +52,7 @@ def choose_tokenizer(found: Candidates, options: Options, rows: int) -> tuple[To
     """The first, if the others agree with it and it fits the embedding."""
     source, tokenizer = next(iter(found.items()), ("", None))
     if tokenizer is None:
-        advice = f"{name_option('tokenizer')} or {name_option('chars')}"
+        advice = name_tokenizer_options()
         if rows in GPT2_ROWS:
             advice = f"{name_option('tokenizer', 'gpt2')}, which {rows:,} rows suggest"
         return None, f"none, so the folder takes token ids. For text, pass {advice}, or add a tokenizer.json"
