@@ -46,12 +46,13 @@ class Proof(NamedTuple):
     max_error: float | None = None  # against the author's own forward
     tolerance: float | None = None
     claim: str = ""  # for the card
+    divergence: float | None = None  # of another runtime's files from the model
 
     def join(self, later: "Proof") -> "Proof":
         facts = dict(self.facts)
         for topic, text in later.facts.items():
             facts[topic] = f"{facts[topic]}\n{text}" if topic in facts else text
-        return (self if later.max_error is None else later)._replace(facts=facts)
+        return (later if later.claim else self)._replace(facts=facts)
 
 
 def compute_tolerance(logits: Tensor, dtype: torch.dtype, roundings: int = ROUNDINGS) -> float:

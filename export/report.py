@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from modeling_tinyllm import Config
+from modeling_tinyllm import Config, TinyLM
 
 Facts = dict[str, str]  # a line or a table for each topic
 
@@ -16,6 +16,7 @@ class Report:
     max_error: float | None  # the most that a logit of the folder's differed from the author's own forward
     facts: Facts
     tolerance: float | None = None  # the most that it was allowed to
+    divergence: float | None = None  # for GGUF and stock transformers: the mean KL from the model, in nats a token
 
     @property
     def proved(self) -> bool:
@@ -26,6 +27,10 @@ class Report:
         facts = self.facts | {"wrote": f"{self.folder}: {', '.join(self.files)}"}
         indent = "\n" + " " * 12
         return "\n".join(f"{topic:<11} {indent.join(text.splitlines())}" for topic, text in facts.items())
+
+
+def count_parameters(model: TinyLM) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def describe_shape(config: Config) -> Facts:
