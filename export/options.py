@@ -5,6 +5,7 @@ import contextvars
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,8 @@ from modeling_tinyllm import ACTIVATIONS
 from .licenses import check_license
 
 AnyPath = str | os.PathLike[str]
-DTYPES = ("float32", "bfloat16", "float16")
+FLOATS = ("float32", "bfloat16", "float16")
+DTYPES = {"tinyllm": FLOATS, "gguf": ("float32", "float16", "q8_0"), "hf": FLOATS}  # by format
 SCALES = ("head", "width")  # attention's scores are divided by the root of the head size, or of the model's width
 AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
 
@@ -22,7 +24,7 @@ AS_FLAGS = contextvars.ContextVar("as_flags", default=False)
 def name_option(name: str, value: str | bool = "") -> str:
     """An option, for a message, as this user would write it: `n_head=N` or `--n-head N`."""
     if not AS_FLAGS.get():
-        return f"{name}={value}"
+        return f"{name}={value!r}" if name == "format" else f"{name}={value}"
     return f"--{name.replace('_', '-')} {'' if value is True else value}".rstrip()
 
 
@@ -37,6 +39,15 @@ def name_options_as_flags() -> Iterator[None]:
         yield
     finally:
         AS_FLAGS.reset(token)
+
+
+def choose_format(named: str | None, out: Path) -> Any:
+    if named not in (None, *DTYPES):
+        raise ValueError(f"format must be one of {', '.join(DTYPES)}, not {named!r}")
+    is_gguf = out.suffix.lower() == ".gguf"
+    if is_gguf and named not in (None, "gguf"):
+        raise ValueError(f"{out} names a GGUF file, and {name_option('format', str(named))} writes a folder")
+    return named or ("gguf" if is_gguf else "tinyllm")
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ class Options:
     weights: str | None
     block_size: int | None
     logits: Callable[[Tensor], Any] | None  # for a live model
+    format: str
     dtype: str
     license: str | None
     transformers: bool
@@ -64,9 +76,14 @@ class Options:
     force: bool
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
-        if self.dtype not in DTYPES:
-            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch.").lower())
+        if self.dtype not in (dtypes := DTYPES[self.format]):
+            raise ValueError(f"dtype must be one of {', '.join(dtypes)} for {self.format}, not {self.dtype!r}")
+        if self.transformers and self.format != "tinyllm":
+            raise ValueError(f"{name_option('transformers', True)} is for a TinyLM's folder: leave it out")
+        if self.onnx and self.format == "gguf":
+            hf = name_option("format", "hf")
+            raise ValueError(f"{name_option('onnx', True)} is for a folder: for a page, use {hf}")
         if self.activation not in (None, *ACTIVATIONS):
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {self.activation!r}")
         if self.attention_scale not in (None, *SCALES):

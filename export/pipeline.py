@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor, nn
 
-from modeling_tinyllm import list_files, read_text, stage_files
+from modeling_tinyllm import list_files, read_text
 
 from .checkpoint import fetch_source, interpret_checkpoint, read_source
 from .ends import decide_ends
@@ -16,10 +16,10 @@ from .exact import compute_exactly
 from .found import Found
 from .generation import carry_generation
 from .live import examine_module
-from .options import AnyPath, Options, name_option, name_tokenizer_options
+from .options import AnyPath, Options, choose_format, name_option, name_tokenizer_options
 from .proof import Proof
 from .report import Report, describe_shape
-from .targets import Destination, choose_targets, write_card
+from .targets import Destination, choose_destination, choose_targets, write_card
 
 
 def export(
@@ -39,6 +39,7 @@ def export(
     weights: str | None = None,
     block_size: int | None = None,
     logits: Callable[[Tensor], Any] | None = None,
+    format: Literal["tinyllm", "gguf", "hf"] | None = None,
     dtype: str | torch.dtype = "float32",
     license: str | None = None,
     transformers: bool = False,
@@ -49,8 +50,10 @@ def export(
 ) -> Report:
     """Write the model folder `out` from a live model, a checkpoint file, a model's folder or a Hub id.
 
+    An `out` that ends in .gguf is a file for llama.cpp, and with `format="hf"` it is a folder for stock transformers.
     A refusal raises ValueError and writes nothing. Nothing is printed.
     """
+    format = choose_format(format, Path(out))
     options = Options(**{name: value for name, value in locals().items() if name in Options.__dataclass_fields__})
     for name in unknown:
         raise TypeError(f"export has no option {name!r}; it has {', '.join(vars(options))}")
@@ -65,15 +68,13 @@ def find_model(source: Any, out: Path, options: Options, default_device: torch.d
     """The destination is checked before the long work."""
     if isinstance(source, nn.Module):
         check_unused(options, ("weights", "sample_text", "attention_scale"), "a checkpoint: a live model shows it")
-        destination = Destination(out, [], options)
-        destination.check_room()
+        destination = choose_destination(out, [], options)
         return examine_module(source, options, default_device), destination
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
     check_unused(options, ("logits",), "a live model")
     checkpoint = read_source(fetch_source(source), options.trust_checkpoint)
-    destination = Destination(out, checkpoint.files, options)
-    destination.check_room()
+    destination = choose_destination(out, checkpoint.files, options)
     return interpret_checkpoint(checkpoint, options), destination
 
 
@@ -102,7 +103,7 @@ def publish(found: Found, destination: Destination, options: Options) -> Report:
     for target in targets:
         target.check_support(model)
     proof = Proof({})
-    with stage_files(destination.folder, lambda _, stage: destination.check_room(list_files(stage))) as stage:
+    with destination.stage() as stage:
         for target in targets:
             target.write(model, stage)
         for target in targets:
@@ -110,4 +111,4 @@ def publish(found: Found, destination: Destination, options: Options) -> Report:
         about_card = write_card(stage, destination, model, targets, proof, options.license)
         files = list_files(stage)
     facts = found.facts | describe_shape(model.config) | proof.facts | about_card | destination.describe_kept(files)
-    return Report(destination.folder, files, model.config, proof.max_error, facts, proof.tolerance)
+    return Report(destination.folder, files, model.config, proof.max_error, facts, proof.tolerance, proof.divergence)

@@ -19,7 +19,9 @@ STORIES = "<|endoftext|>\n".join([TEXT] * 20)
 def site(tmp_path_factory):
     """A folder with the wheel installed in it."""
     tmp_path = tmp_path_factory.mktemp("wheel")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests")
+    )
     python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, "-w", tmp_path)
     wheel, site = next(tmp_path.glob("*.whl")), tmp_path / "site"
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
@@ -37,6 +39,9 @@ def test_the_installed_wheel_exports_and_writes(model, site, tmp_path):
     installed(site / "bin/tinyllm-export", "run.pt", "out", "--transformers", "--onnx")
     text = installed(site / "bin/tinyllm", "Once", "--seed", 1, cwd=tmp_path / "out")
     assert text == f"Once{model.complete('Once', seed=1)}\n"
+    installed(site / "bin/tinyllm-export", "out", "site", "--format", "hf", "--onnx")
+    installed(site / "bin/tinyllm-export", "out", "out.gguf")
+    assert (tmp_path / "site/index.html").exists() and (tmp_path / "out.Modelfile").exists()
     assert installed("-c", "import modeling_tinyllm as m; print(m.__file__)").startswith(str(site))
 
 

@@ -1,13 +1,14 @@
 """The folder that is written to, and what in it must not be lost."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
 import torch
 
-from modeling_tinyllm import is_edited, list_add_ons, locate_file, read_json
+from modeling_tinyllm import is_edited, list_add_ons, list_files, locate_file, read_json, stage_files
 
 from ..options import Options, name_option
 from ..report import Facts
@@ -31,13 +32,20 @@ class Destination:
             return False
         return self.inputs[0].parent.samefile(self.folder) and read_json(config).get("model_type") == "tinyllm"
 
+    @contextlib.contextmanager
+    def stage(self) -> Iterator[Path]:
+        """A temporary folder whose files then go into place, all or none."""
+        with stage_files(self.folder, lambda _, stage: self.check_room(list_files(stage))) as stage:
+            yield stage
+
     def has_add_on(self, name: str) -> bool:
         return name in list_add_ons(self.folder)
 
     def check_room(self, names: Iterable[str] = MODEL_FILES) -> None:
         """It is asked again under the folder's lock, as another export may have finished meanwhile."""
-        if self.is_the_source():
-            names = self.list_replaced()
+        self.check_free(self.list_replaced() if self.is_the_source() else names)
+
+    def check_free(self, names: Iterable[str]) -> None:
         taken = [path for path in map(self.folder.joinpath, names) if path.exists() or path.is_symlink()]
         for path in taken:
             if path.exists() and any(map(path.samefile, self.inputs)):

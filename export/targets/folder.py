@@ -11,7 +11,9 @@ from modeling_tinyllm import TinyLM, assemble_model, check_range, write_json, wr
 
 from ..generation import describe_sampling
 from ..proof import Evidence, Proof, prove
+from ..report import count_parameters
 from .target import Target
+from .text import choose_prompt
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,27 @@ class ModelFolder(Target):
             lines.append(f"after rounding, which moves a logit by up to {(logits - model(ids)).abs().max():.2g}")
         written = Proof(describe_sampling(self.generation) | {"check": "\n".join(lines)})
         return written.join(prove(loaded, model, evidence, self.dtype))
+
+    def make_passages(self, model: TinyLM) -> dict[str, str]:
+        if model.tokenizer:
+            imports = ""
+            call = f"model.complete({choose_prompt(model.tokenizer)!r})"
+            notes = "`python modeling_tinyllm.py --help` lists the command line's options."
+            if model.tokenizer.kind not in ("bytes", "characters"):
+                notes += " A tokenizer of this kind also needs `pip install tokenizers`."
+        else:
+            imports = "import torch\n"
+            call = "model.generate(torch.tensor([[0]]), 20)"
+            notes = "This folder works on token ids. For text, add the `tokenizer.json` from training."
+        return {
+            "title": f"# A TinyLM of {count_parameters(model):,} parameters",
+            "install": """After `pip install torch "safetensors[torch]"`, run this in the model's folder:""",
+            "example": (
+                f"```python\n{imports}from modeling_tinyllm import TinyLM\n\n"
+                f'model = TinyLM.from_pretrained(".")\nprint({call})\n```'
+            ),
+            "notes": notes,
+        }
 
 
 def load_through_own_file(folder: Path) -> Any:

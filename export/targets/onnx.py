@@ -1,5 +1,6 @@
 """The ONNX Runtime add-on, and a graph for other runtimes."""
 
+import abc
 import shutil
 from pathlib import Path
 
@@ -13,13 +14,13 @@ from .target import Target
 GRAPH = "onnx/model.onnx"
 
 
-class OnnxAddOn(Target):
-    """The graph is made from the staged folder, whose weights may have been rounded."""
-
-    note = "For more speed, `pip install onnx onnxruntime` and import TinyLM from `onnx_tinyllm`."
-
+class OnnxGraph(Target):
     def __init__(self) -> None:
         self.add_on = import_optional("onnx_tinyllm", name_option("onnx", True), "onnx onnxruntime")
+
+    @abc.abstractmethod
+    def load_model(self, stage: Path) -> TinyLM:
+        """The one that the graph computes."""
 
     def check_support(self, model: TinyLM) -> None:
         self.add_on.check_support(model.config)
@@ -30,13 +31,23 @@ class OnnxAddOn(Target):
     def write(self, model: TinyLM, stage: Path) -> None:
         from .portable_graph import write_graph  # which needs onnx
 
-        shutil.copyfile(self.add_on.__file__, stage / "onnx_tinyllm.py")
         (stage / GRAPH).parent.mkdir()
-        write_graph(stage / GRAPH, TinyLM.from_pretrained(stage))
+        write_graph(stage / GRAPH, self.load_model(stage))
 
     def check(self, stage: Path, model: TinyLM, evidence: Evidence | None) -> Proof:
         from .portable_graph import check_graph
 
-        error = check_graph(stage / GRAPH, TinyLM.from_pretrained(stage))
+        error = check_graph(stage / GRAPH, self.load_model(stage))
         scope = "on a padded batch and a cached step"
         return Proof({"onnx": f"{GRAPH} is within {error:.2g} of the folder's logits, {scope}"})
+
+
+class OnnxAddOn(OnnxGraph):
+    note = "For more speed, `pip install onnx onnxruntime` and import TinyLM from `onnx_tinyllm`."
+
+    def load_model(self, stage: Path) -> TinyLM:
+        return TinyLM.from_pretrained(stage)  # whose weights may have been rounded
+
+    def write(self, model: TinyLM, stage: Path) -> None:
+        shutil.copyfile(self.add_on.__file__, stage / "onnx_tinyllm.py")
+        super().write(model, stage)

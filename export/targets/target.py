@@ -10,11 +10,11 @@ from ..proof import Evidence, Proof
 
 class Target(abc.ABC):
     note = ""  # on the card, how to use it
-    library = ""  # the card's library_name
+    metadata: dict[str, str] = {}  # for the card's front matter
 
     @abc.abstractmethod
     def check_support(self, model: TinyLM) -> None:
-        """Raise ValueError, with the reason, for a model that has no faithful form here."""
+        """Raise ValueError, with the reason, for a model that has no faithful form here. It is called first."""
 
     @abc.abstractmethod
     def write(self, model: TinyLM, stage: Path) -> None:
@@ -23,3 +23,7 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def check(self, stage: Path, model: TinyLM, evidence: Evidence | None) -> Proof:
         """Raise ValueError unless the files are this model, and else say what was compared."""
+
+    def make_passages(self, model: TinyLM) -> dict[str, str]:
+        """The first target's are the card. A file has none."""
+        return {}

@@ -16,7 +16,7 @@ class TransformersAdapter(Target):
     """Its files say nothing about the model, so no later save can outdate them: the adapter reads the model's own."""
 
     note = "In transformers, load the folder with `trust_remote_code=True`."
-    library = "transformers"
+    metadata = {"library_name": "transformers"}
 
     def check_support(self, model: TinyLM) -> None:
         """It runs the model file's own operations, so it takes every model."""

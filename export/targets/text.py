@@ -1,0 +1,133 @@
+"""A model's end tokens, chat format and an example of its text, for runtimes that do not have the model file."""
+
+import contextlib
+import json
+import re
+
+import torch
+
+from modeling_tinyllm import GENERATION_TAG, ChatFormat, TinyLM, Tokenizer, as_list, require_tokenizer
+
+from .passages import PROMPT
+
+GUARD = """\
+{%- for message in messages -%}
+  {%- for token in TOKENS -%}
+    {%- if message.content is string and token in message.content -%}
+      {{- raise_exception('a message holds the special token ' ~ token ~ ': remove it') -}}
+    {%- endif -%}
+  {%- endfor -%}
+{%- endfor -%}
+"""
+NO_SYSTEM = """\
+{%- for message in messages if message.role == 'system' -%}
+  {{- raise_exception('this chat format has no system role: put that text in the first user message') -}}
+{%- endfor -%}
+"""
+# llama.cpp does not start if a system message fails. Where one is never read, it puts the text in the next message.
+SKIP_SYSTEM = "{%- set messages = messages[1:] if messages[0].role == 'system' else messages -%}\n"
+
+
+def find_chat(tokenizer: Tokenizer | None) -> ChatFormat | None:
+    with contextlib.suppress(ValueError):  # it may not chat
+        return ChatFormat(tokenizer) if tokenizer else None
+    return None
+
+
+def list_ends(model: TinyLM) -> list[int]:
+    """The ids at which `complete` and `chat` stop."""
+    tokenizer = model.tokenizer
+    ends = as_list(model.config.eos_token_id) + (tokenizer.end_ids if tokenizer else [])
+    if chat := find_chat(tokenizer):
+        ends += [chat.tokenizer.vocab[token] for token in chat.end_tokens]
+    return list(dict.fromkeys(ends))
+
+
+def list_text_stops(chat: ChatFormat | None) -> list[str]:
+    """What ends a reply and is no token. The first, if any, takes the blank lines before a marker with it."""
+    stops = [stop for stop in chat.stops if stop not in chat.end_tokens] if chat else []
+    if chat and stops:
+        stops.insert(0, chat.sketch("user", "assistant", "user")[-2].rstrip())
+    return [stop for stop in dict.fromkeys(stops) if stop]
+
+
+def list_markers(chat: ChatFormat) -> list[str]:
+    """The tokens with which a message could forge a turn or end the text."""
+    written = "".join(chat.sketch("user", "assistant", "user"))
+    with contextlib.suppress(ValueError):
+        written += "".join(chat.sketch("system", "user"))
+    ends = [chat.tokenizer.decode([i]) for i in chat.tokenizer.end_ids if i in chat.tokenizer.special_ids]
+    return list(dict.fromkeys([*chat.finder.findall(written), *ends]))
+
+
+def has_system_role(chat: ChatFormat) -> bool:
+    try:
+        chat.check_roles([{"role": "system"}])
+    except ValueError:
+        return False
+    return True
+
+
+def make_portable_template(chat: ChatFormat, is_for_llama_cpp: bool) -> str:
+    """Other runtimes cannot spell a special token in a message as text, so this template refuses one.
+
+    It also brings its named tokens along: a runtime's `eos_token` may be another.
+    """
+    named = {name: token for name, token in chat.tokenizer._named.items() if re.search(rf"\b{name}\b", chat.template)}
+    start = "".join(f"{{%- set {name} = {json.dumps(named[name], ensure_ascii=False)} -%}}\n" for name in named)
+    if not has_system_role(chat):
+        start += SKIP_SYSTEM + NO_SYSTEM if is_for_llama_cpp else NO_SYSTEM
+    if markers := list_markers(chat):
+        start += GUARD.replace("TOKENS", json.dumps(markers, ensure_ascii=False))
+    template = chat.template
+    if is_for_llama_cpp:
+        template = GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template)
+    if start and template[:1].isspace():  # which must not be stripped
+        start = start.removesuffix("-%}\n") + "%}\n"
+    return start + template
+
+
+def can_spell(tokenizer: Tokenizer, text: str) -> bool:
+    try:
+        spelled = tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True)
+    except ValueError:
+        return False
+    return spelled.strip().lower() == text.strip().lower()
+
+
+def choose_prompt(tokenizer: Tokenizer) -> str:
+    if can_spell(tokenizer, PROMPT):
+        return PROMPT
+    texts = [tokenizer.decode([i], skip_special_tokens=True) for i in sorted(tokenizer.vocab.values())[:1000]]
+    return max(texts, key=lambda text: (text.isalpha(), bool(text.strip())))
+
+
+def write_example(model: TinyLM) -> str:
+    """What the model itself expects a user to say, or a text to start with: so it is in the model's language."""
+    tokenizer = require_tokenizer(model)
+    chat = find_chat(tokenizer)
+    longest = min(24, model.block_size // 3)
+    with contextlib.suppress(ValueError):  # it may have neither an end token nor a newline
+        if chat:
+            start = chat.encode(chat.sketch("user")[0])
+        else:
+            start = tokenizer.encode_prompt("") or list_ends(model)[:1] or tokenizer.encode("\n")
+        generator = torch.Generator().manual_seed(0)
+        rows = model.generate(torch.tensor([start] * 8, dtype=torch.int64), longest, 0.6, generator=generator)
+        for row in rows[:, len(start) :].tolist():
+            if text := cut_example(tokenizer, row, is_whole_turn=bool(chat)):
+                return text
+    return choose_prompt(tokenizer)
+
+
+def cut_example(tokenizer: Tokenizer, ids: list[int], is_whole_turn: bool) -> str:
+    """A line that ends in time, or the first words of one."""
+    end = next((n for n, i in enumerate(ids) if i in tokenizer.special_ids), len(ids))
+    line, newline, _ = tokenizer.decode(ids[:end]).lstrip().partition("\n")
+    has_ended = bool(newline) or end < len(ids)
+    if is_whole_turn:
+        text = line.strip() if has_ended else ""
+    else:
+        text = " ".join(line.split(" ")[:-1][:4]).rstrip(",") or line[:4]
+    is_readable = text.isprintable() and "\ufffd" not in text and any(map(str.isalnum, text))
+    return text if is_readable and can_spell(tokenizer, text) else ""
