@@ -107,16 +107,15 @@ def write_example(model: TinyLM) -> str:
     tokenizer = require_tokenizer(model)
     chat = find_chat(tokenizer)
     longest = min(24, model.block_size // 3)
-    with contextlib.suppress(ValueError):  # it may have neither an end token nor a newline
+    with contextlib.suppress(ValueError):  # it may have nothing to start from, or write nothing readable
         if chat:
             start = chat.encode(chat.sketch("user")[0])
         else:
             start = tokenizer.encode_prompt("") or list_ends(model)[:1] or tokenizer.encode("\n")
         generator = torch.Generator().manual_seed(0)
         rows = model.generate(torch.tensor([start] * 8, dtype=torch.int64), longest, 0.6, generator=generator)
-        for row in rows[:, len(start) :].tolist():
-            if text := cut_example(tokenizer, row, is_whole_turn=bool(chat)):
-                return text
+        texts = [cut_example(tokenizer, row, is_whole_turn=bool(chat)) for row in rows[:, len(start) :].tolist()]
+        return min(filter(None, texts), key=lambda text: text[0].islower())
     return choose_prompt(tokenizer)
 
 
