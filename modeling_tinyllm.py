@@ -13,7 +13,7 @@
 
 From a shell: python modeling_tinyllm.py "Once upon a time" (and --help).
 
-Sections 1 to 5 are the model and how it writes. Section 6 is the class that you call; the rest serves it.
+Sections 1 to 6 are the model and how it writes. Section 7 is the class that you call; the rest serves it.
 In shapes, B counts rows and T tokens.
 """
 
@@ -55,7 +55,7 @@ from torch.torch_version import TorchVersion
 from typing_extensions import Unpack  # which comes with torch
 
 __version__ = "0.2.0"
-__all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
+__all__ = ["Completion", "Config", "PromptCache", "Score", "TinyLM", "Tokenizer"]
 
 AnyPath = str | os.PathLike[str]
 Function = Callable[[Tensor], Tensor]
@@ -492,57 +492,33 @@ class TorchBackend(Backend):
 
 
 class Cache:
-    """The keys and values of some rows. Its store is (layer, key or value, B, head, position, head size)."""
+    """What one pass uses of a store of keys and values, which is (layer, key or value, B, head, position, head size).
 
-    def __init__(self, rows: list["Row"], allocate: Callable[[int, int], Any], spare: int = 256) -> None:
-        self.rows = list(rows)
-        self.allocate = allocate  # a store of zeros, for so many rows and positions
-        self.limit = max(row.longest for row in rows)
-        self.store = allocate(len(rows), min(self.limit, measure_longest(rows) + spare))
+    Its `positions` (B, T) are the same in every row, or else each row's newest. All lie below `length`.
+    """
 
-    def follow(self, rows: list["Row"]) -> None:
-        """Keep only these rows, in this order, with room for their windows."""
-        for place, row in enumerate(rows):
-            if row is not self.rows[place]:
-                self.store[:, :, place] = self.store[:, :, self.rows.index(row)]
-        self.rows = list(rows)
-        length = measure_longest(rows)
-        if length > self.store.shape[4]:
-            old = self.store[:, :, : len(rows)]
-            self.store = self.allocate(len(rows), min(self.limit, 2 * length))
-            self.store[..., : old.shape[4], :] = old
-
-    def fill(self, other: "Cache") -> None:
-        places = [self.rows.index(row) for row in other.rows]
-        self.store[:, :, places, :, : other.store.shape[4]] = other.store
-
-    def expect(self, positions: Tensor, length: int) -> None:
-        """Get ready for tokens at these positions (B, T): whole windows, or each row's newest. All end by `length`."""
+    def __init__(self, store: Tensor, positions: Tensor, length: int) -> None:
         B, T = positions.shape
-        used = self.store.flatten(0, 1).narrow(1, 0, B).narrow(3, 0, length)
+        used = store.flatten(0, 1).narrow(1, 0, B).narrow(3, 0, length)
         self.views = used.unbind()  # each (B, head, length, head size)
-        self.mask = None
-        if T == 1 and B > 1:  # the rows may differ in length
+        self.is_ragged = T == 1 and B > 1
+        if self.is_ragged:
             self.slots = positions.view(B, 1, 1, 1).expand(B, used.size(2), 1, used.size(4))
-            future = torch.arange(length, device=positions.device) > positions.view(B, 1, 1, 1)
-            self.mask = used.new_zeros(future.shape).masked_fill_(future, -math.inf)
         else:
             self.ends = used.narrow(3, -T, T).unbind()
+        self.mask = None
+        if self.is_ragged or 1 < T < length:
+            future = torch.arange(length, device=positions.device) > positions[:, None, :, None]
+            self.mask = used.new_zeros(future.shape).masked_fill_(future, -math.inf)
 
     def update(self, layer: int, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """Take a layer's new keys and values, and give all that it has."""
         for n, new in ((2 * layer, k), (2 * layer + 1, v)):
-            if self.mask is None:
-                self.ends[n].copy_(new)
-            else:
+            if self.is_ragged:
                 self.views[n].scatter_(2, self.slots, new)
+            else:
+                self.ends[n].copy_(new)
         return self.views[2 * layer : 2 * layer + 2]
-
-
-def allocate_store(model: Network, rows: int, length: int) -> Tensor:
-    config = model.config
-    shape = (len(model.blocks.layers), 2, rows, config.head_counts[1], length, config.d_head)
-    return model.tok.weight.new_zeros(shape, dtype=choose_dtype(model.tok.weight))
 
 
 # ==== 4. The token loop ====
@@ -589,20 +565,14 @@ class Row:
             self.finish_reason = "length"
 
 
-Step = Callable[[list[Row]], Tensor]  # the logits of each row's next token, (B, vocab_size)
-
-
-def generate_tokens(step: Step, rows: list[Row], sampler: "Sampler", details: bool) -> Iterator[tuple[Row, int]]:
+def generate_tokens(reader: "Reader", rows: list[Row], sampler: "Sampler") -> Iterator[tuple[Row, int]]:
     """Each row's tokens, round by round, until it has a `finish_reason`. The caller may give it one."""
     live = [row for row in rows if not row.finish_reason]
     while live:
-        logits = step(live)
-        logprobs = logits.float().log_softmax(1) if details else None
+        logits = reader.step(live)  # (B, vocab_size)
         tokens = sampler.draw(logits, live, alone=len(rows) == 1)
-        for place, (row, token) in enumerate(zip(live, tokens, strict=True)):
+        for row, token in zip(live, tokens, strict=True):
             row.append(token)
-            if logprobs is not None:
-                row.logprobs.append(float(logprobs[place, token]))
             yield row, token
         for place in reversed(range(len(live))):
             if live[place].finish_reason:  # the last row takes its place, so that the cache moves little
@@ -610,59 +580,66 @@ def generate_tokens(step: Step, rows: list[Row], sampler: "Sampler", details: bo
                 live.pop()
 
 
-class CachedStep:
-    """The step that reads a window once, and from then on only its newest token."""
+class Window(NamedTuple):
+    ids: tuple[int, ...]
+    first: int  # the first position whose logits are wanted
+    last_target: int = 0  # in scoring, the token after it
 
-    def __init__(self, model: Network, parts: Parts, rows: list[Row]) -> None:
-        self.parts = parts
+
+class Pass(NamedTuple):
+    """One run of the network, on the positions from `start` to `end` of some windows."""
+
+    windows: list[Window]
+    start: int
+    end: int
+    store: Any = None  # which holds the keys and values before `start`, and gets these
+
+    def list_wanted(self) -> list[range]:
+        return [range(max(window.first, self.start), min(len(window.ids), self.end)) for window in self.windows]
+
+    def make_inputs(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The ids (B, T), padded on the right where attention never looks, and the wanted places among them all."""
+        T = self.end - self.start
+        ids = [(window.ids[self.start : self.end] + (0,) * T)[:T] for window in self.windows]
+        keep = [n * T + position - self.start for n, wanted in enumerate(self.list_wanted()) for position in wanted]
+        return torch.tensor(ids, device=device), torch.tensor(keep, dtype=torch.int64, device=device)
+
+
+class Reader:
+    """Gives the logits of windows, for one call. This one runs `forward` on the whole of each, as any model can."""
+
+    def __init__(self, model: Network) -> None:
+        self.model = model
         self.device = model.tok.weight.device
-        self.cache = Cache(rows, functools.partial(allocate_store, model))
 
-    def __call__(self, rows: list[Row]) -> Tensor:
-        with torch.inference_mode(), disable_autocast(self.device):
-            self.cache.follow(rows)
-            unread = [row for row in rows if not row.is_cached]
-            if not unread:
-                return self.advance(rows)
-            logits: dict[Row, Tensor] = {}
-            if len(unread) < len(rows):  # the cache moves as one batch, so the unread go along and are then redone
-                logits.update(zip(rows, self.advance(rows), strict=True))
-            for group in group_by_length(unread, lambda row: len(row.window)):
-                batch = make_batch([row.window for row in group], self.device)
-                cache = Cache(group, self.cache.allocate, spare=0)
-                logits.update(zip(group, self.read(batch, cache), strict=True))
-                self.cache.fill(cache)
-            return torch.stack([logits[row] for row in rows])
+    def plan(self, windows: Iterable[Window], budget: int) -> Iterator[Pass]:
+        """Passes of about `budget` tokens. Each must be run before the next is taken."""
+        for group in group_by_length(windows, lambda window: len(window.ids), budget):
+            yield Pass(group, 0, len(group[0].ids))
 
-    def read(self, batch: "Batch", cache: Cache) -> Tensor:
-        cache.expect(batch.positions, measure_longest(cache.rows))
-        return TorchBackend(self.parts, batch.positions, cache, batch.keep).run(batch.ids)
+    def run(self, one: Pass) -> Tensor:
+        return run_forward(self.model, *one.make_inputs(self.device))
 
-    def advance(self, rows: list[Row]) -> Tensor:
-        ids = [[row.window[-1]] for row in rows]
-        positions = [[len(row.window) - 1] for row in rows]
-        newest = torch.tensor([ids, positions], device=self.device)  # in one copy
-        return self.read(Batch(*newest.unbind()), self.cache)
+    def score(self, one: Pass, targets: list[int]) -> list[float]:
+        """The log-probability of a target at each wanted position."""
+        wanted = torch.tensor(targets, dtype=torch.int64, device=self.device)
+        return (-F.cross_entropy(self.run(one).float(), wanted, reduction="none")).tolist()
 
+    def step(self, rows: list[Row]) -> Tensor:
+        """The logits of each row's next token."""
+        windows = {row: Window(tuple(row.window), len(row.window) - 1) for row in rows}
+        logits: dict[Window, Tensor] = {}
+        for one in self.plan(dict.fromkeys(windows.values()), CHUNK):
+            if len(found := self.run(one)):  # a long window's earlier passes give none
+                logits.update(zip(one.windows, found, strict=True))
+                self.remember(one, windows)
+        return torch.stack([logits[window] for window in windows.values()])
 
-class Batch(NamedTuple):
-    ids: Tensor  # (B, T)
-    positions: Tensor  # (B, T)
-    keep: Any = None  # where, in the flattened ids, logits are wanted
+    def remember(self, one: Pass, windows: dict[Row, Window]) -> None:
+        """This one keeps nothing."""
 
 
-def make_batch(windows: list[list[int]], device: torch.device, counts: Sequence[int] = ()) -> Batch:
-    """Padded on the right, where causal attention never looks. It keeps each window's last `count` places, or one."""
-    T = max(map(len, windows))
-    keep: list[int] = []
-    for place, (window, count) in enumerate(itertools.zip_longest(windows, counts)):
-        end = place * T + len(window)
-        keep += range(end - (count or 1), end)
-    ids = torch.tensor([window + [0] * (T - len(window)) for window in windows], device=device)
-    return Batch(ids, torch.arange(T, device=device).expand_as(ids), torch.tensor(keep, device=device))
-
-
-def group_by_length(items: list[Item], length: Callable[[Item], int], budget: int = 512) -> Iterator[list[Item]]:
+def group_by_length(items: Iterable[Item], length: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
     """Longest first, in groups of about `budget` tokens once padded."""
     items = sorted(items, key=length, reverse=True)
     done = 0
@@ -672,16 +649,155 @@ def group_by_length(items: list[Item], length: Callable[[Item], int], budget: in
         done += size
 
 
-def measure_longest(rows: list[Row]) -> int:
-    return max(len(row.window) for row in rows)
+# ==== 5. Reading each token once ====
+
+CHUNK = 512  # tokens in a pass, which bounds its memory
+WORTH_SHARING = 16  # tokens: fewer are read again in less time than a pass of their own takes
 
 
-# ==== 5. Sampling ====
+class PromptCache:
+    """The text that a model has read last. Calls that get the same one, as `cache=`, read only what is new to it."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.store: Any = None  # their keys and values, as one row
+        self.fingerprint: Any = None  # of the weights that made those
+        self.lock = threading.Lock()  # held by the call that is using it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
+@contextlib.contextmanager
+def borrow_cache(cache: PromptCache | None, take_fingerprint: Callable[[], Any]) -> Iterator[PromptCache]:
+    """The user's, emptied if other weights have filled it. With none, or while another call has it, a new one."""
+    if cache is None or not cache.lock.acquire(blocking=False):
+        yield PromptCache()
+        return
+    try:
+        if (fingerprint := take_fingerprint()) != cache.fingerprint:
+            cache.ids, cache.store, cache.fingerprint = [], None, fingerprint
+        yield cache
+    finally:
+        cache.lock.release()
+
+
+class CachedReader(Reader):
+    """Reads a start that windows share once, through a `PromptCache`, and from then on only each row's newest token."""
+
+    def __init__(self, model: Network, parts: Any, cache: PromptCache, rows: list[Row]) -> None:
+        super().__init__(model)
+        self.parts = parts
+        self.cache = cache
+        self.rows = rows  # in the order of the batch's store
+        self.batch = cache if len(rows) == 1 else PromptCache()  # a lone row writes on where it was read
+        self.limit = max(row.longest for row in rows) if rows and not cache.fingerprint else model.block_size
+
+    def allocate(self, B: int, length: int) -> Any:
+        config = self.model.config
+        shape = (len(self.parts.blocks), 2, B, config.head_counts[1], length, config.d_head)
+        return torch.zeros(shape, dtype=choose_dtype(self.model.tok.weight), device=self.device)
+
+    def make_room(self, holder: PromptCache, B: int, length: int) -> None:
+        old = holder.store
+        if old is None or old.shape[4] < length:
+            holder.store = self.allocate(B, min(self.limit, length + max(256, length // 4)))
+            if old is not None:
+                holder.store[..., : old.shape[4], :] = old[:, :, :B]
+
+    @torch.inference_mode()
+    def plan(self, windows: Iterable[Window], budget: int) -> Iterator[Pass]:
+        for start, family in group_by_start(windows, self.cache.ids):
+            if count_shared(self.cache.ids, family[0].ids) < start:  # its first member brings what they share
+                yield from self.plan_alone(family.pop(0), budget)
+            yield from self.plan_family(family, start, budget)
+
+    def plan_family(self, family: list[Window], start: int, budget: int) -> Iterator[Pass]:
+        """In a batch, each row gets a copy of the start, which counts at a quarter of its length."""
+        for group in group_by_length(family, lambda window: len(window.ids) - start * 3 // 4, budget):
+            if len(group) == 1:
+                yield from self.plan_alone(group[0], budget)
+                continue
+            store = self.allocate(len(group), len(group[0].ids))
+            if start:
+                store[..., :start, :] = self.cache.store[..., :start, :]
+            yield Pass(group, start, len(group[0].ids), store)
+
+    def plan_alone(self, window: Window, budget: int) -> Iterator[Pass]:
+        """In the cache itself, from where the two part. Its ids stay true, whenever this is interrupted."""
+        known = self.cache.ids
+        del known[min(count_shared(known, window.ids), window.first) :]
+        self.make_room(self.cache, 1, len(window.ids))
+        for start in range(len(known), len(window.ids), budget):
+            end = min(start + budget, len(window.ids))
+            yield Pass([window], start, end, self.cache.store)
+            known += window.ids[start:end]
+
+    def run(self, one: Pass) -> Tensor:
+        ids, keep = one.make_inputs(self.device)
+        positions = torch.arange(one.start, one.end, device=self.device).expand_as(ids)
+        with torch.inference_mode(), disable_autocast(self.device):
+            return TorchBackend(self.parts, positions, Cache(one.store, positions, one.end), keep).run(ids)
+
+    def step(self, rows: list[Row]) -> Tensor:
+        with torch.inference_mode(), disable_autocast(self.device):
+            self.follow(rows)
+            unread = [row for row in rows if not row.is_cached]
+            if len(unread) == len(rows):
+                return super().step(rows)
+            logits = self.advance(rows)  # the store moves as one batch, so the unread go along and are then redone
+            if self.batch is self.cache:
+                self.cache.ids.append(rows[0].window[-1])
+            if unread:
+                logits[[rows.index(row) for row in unread]] = super().step(unread)
+            return logits
+
+    def follow(self, rows: list[Row]) -> None:
+        """Keep only these rows, in this order, with room for their windows."""
+        for place, row in enumerate(rows):
+            if row is not self.rows[place]:
+                self.batch.store[:, :, place] = self.batch.store[:, :, self.rows.index(row)]
+        self.rows = list(rows)
+        self.make_room(self.batch, len(rows), max(len(row.window) for row in rows))
+
+    def remember(self, one: Pass, windows: dict[Row, Window]) -> None:
+        for row, window in windows.items() if self.batch is not self.cache else ():
+            if window in one.windows:
+                read = one.store[:, :, one.windows.index(window), :, : one.end]
+                self.batch.store[:, :, self.rows.index(row), :, : one.end] = read
+
+    def advance(self, rows: list[Row]) -> Tensor:
+        places = [[len(row.window) - 1] for row in rows]
+        ids, positions = torch.tensor([[row.window[-1:] for row in rows], places], device=self.device)  # in one copy
+        return TorchBackend(self.parts, positions, Cache(self.batch.store, positions, max(places)[0] + 1)).run(ids)
+
+
+def group_by_start(windows: Iterable[Window], known: list[int]) -> Iterator[tuple[int, list[Window]]]:
+    """Families of windows, each with the length of the start that its members share."""
+    windows = sorted(windows)
+    shares = [0, *(count_shared(a.ids, b.ids) for a, b in itertools.pairwise(windows)), 0]
+    families: dict[tuple[int, ...], list[Window]] = {}
+    for n, window in enumerate(windows):
+        shared = min(window.first, max(shares[n], shares[n + 1], count_shared(known, window.ids)))
+        families.setdefault(window.ids[: shared - shared % WORTH_SHARING], []).append(window)
+    for _, family in sorted(families.items()):
+        start = min(count_shared(family[0].ids, family[-1].ids), *(window.first for window in family))
+        yield start if start * (len(family) - 1) >= WORTH_SHARING else 0, family
+
+
+def count_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
+    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+# ==== 6. Sampling ====
 
 
 @dataclasses.dataclass
 class Sampler:
-    """Draws as torch.multinomial does: the largest of the probabilities over exponential noise."""
+    """Draws as torch.multinomial does: the largest of the probabilities over exponential noise.
+
+    Up to `draw`, it says what differs between torch and NumPy. The rest holds for both, as an add-on needs.
+    """
 
     temperature: float = 0.8
     top_k: int | None = 40
@@ -689,8 +805,9 @@ class Sampler:
     min_p: float | None = None
     repetition_penalty: float = 1.0
     generator: torch.Generator | None = None
-    banned: Tensor | None = None
-    banned_first: dict[Row, Tensor] = dataclasses.field(default_factory=dict)  # for a row's first token
+    details: bool = False  # whether rows get their log-probabilities
+    banned: Any = None
+    banned_first: dict[Row, Any] = dataclasses.field(default_factory=dict)  # for a row's first token
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
@@ -701,70 +818,84 @@ class Sampler:
         if not isinstance(self.generator, torch.Generator | None):
             raise TypeError(f"generator must be a torch.Generator, not {type(self.generator).__name__}")
 
-    def draw(self, logits: Tensor, rows: list[Row], alone: bool) -> list[int]:
-        """For a prompt that is `alone`, the noise covers the vocabulary: slower, but multinomial's very tokens."""
-        with torch.inference_mode():
-            if logits.element_size() < 4:
-                logits = logits.float()
+    library = torch
+    context = torch.inference_mode
+    take = staticmethod(lambda tensor: tensor)
+    gather = staticmethod(lambda values, columns: values.gather(1, columns))
+    find_top = staticmethod(lambda values, k: values.topk(k) if k < values.shape[1] else values.sort(descending=True))
+
+    def draw(self, given: Tensor, rows: list[Row], alone: bool) -> list[int]:
+        with self.context():
+            logits = self.take(given.float() if given.element_size() < 4 else given)
+            shifted = logits - self.library.amax(logits, 1)[:, None] if self.details else None
             self.ban_and_penalise(logits, rows)
-            scores = logits
-            tokens = None
-            if self.temperature > 1e-6:
-                if 0 < (self.top_k or 0) < logits.size(1) or self.top_p is not None:
-                    scores, tokens = self.shortlist(logits)
-                noise = self.draw_noise(logits, tokens) if alone else self.draw_noise(scores)
-                scores = self.weigh(scores) / noise
+            scores, tokens = self.race(logits, given.device, alone) if self.temperature > 1e-6 else (logits, None)
             if math.isnan(scores.max()):
                 raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
-            picks = scores.argmax(1, keepdim=True)
+            picks = scores.argmax(1)[:, None]
             if tokens is not None:
-                picks = tokens.gather(1, picks)
+                picks = self.gather(tokens, picks)
+            if shifted is not None:
+                totals = self.library.exp(shifted).sum(1).tolist()
+                for row, (logit,), total in zip(rows, self.gather(shifted, picks).tolist(), totals, strict=True):
+                    row.logprobs.append(logit - math.log(total))
             return [token for (token,) in picks.tolist()]
 
-    def ban_and_penalise(self, logits: Tensor, rows: list[Row]) -> None:
+    def ban_and_penalise(self, logits: Any, rows: list[Row]) -> None:
         if self.banned is not None:
-            logits.index_fill_(1, self.banned, -math.inf)
-        for place, row in enumerate(rows):
+            logits[:, self.take(self.banned)] = -math.inf
+        for place, row in enumerate(rows if self.banned_first else ()):
             if row in self.banned_first:
-                logits[place].index_fill_(0, self.banned_first.pop(row), -math.inf)
-            if self.repetition_penalty != 1:
-                seen = torch.tensor(list(row.seen), device=logits.device)
-                old = logits[place, seen]
-                logits[place, seen] = torch.where(old < 0, old * self.repetition_penalty, old / self.repetition_penalty)
+                logits[place, self.take(self.banned_first.pop(row))] = -math.inf
+        if (penalty := self.repetition_penalty) != 1:
+            places = [place * logits.shape[1] + token for place, row in enumerate(rows) for token in row.seen]
+            seen = self.take(torch.tensor(places, device="cpu"))
+            flat = logits.reshape(-1)
+            old = flat[seen]
+            flat[seen] = self.library.where(old < 0, old * penalty, old / penalty)
 
-    def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
-        k = self.top_k or logits.size(1)
-        if k >= logits.size(1):
-            return logits.sort(descending=True)
-        top, tokens = logits.topk(k + 1)
-        if all(last != runner_up for last, runner_up in top.narrow(1, k - 1, 2).tolist()):
-            top.select(1, k).fill_(-math.inf)
-            return top, tokens
-        top, tokens = logits.sort(descending=True)
-        return top.masked_fill_(top < top[:, k - 1 : k], -math.inf), tokens
+    def race(self, logits: Any, device: torch.device, alone: bool) -> tuple[Any, Any]:
+        """Chances over noise, and their tokens unless those are all, in order.
 
-    def weigh(self, logits: Tensor) -> Tensor:
-        """Each token's chance after temperature, top-p and min-p, up to a factor. Top-p needs sorted logits."""
-        if logits.shape[0] == 1:
-            chances = (logits / self.temperature).softmax(1)
-        else:  # softmax would wake torch's threads for so little
-            chances = (logits - logits.amax(1, keepdim=True)).div_(self.temperature).exp_()
-        if self.top_p is not None and self.top_p < 1:
-            chances[:, 1:] *= chances.cumsum(1)[:, :-1] < self.top_p * chances.sum(1, keepdim=True)
+        For a prompt that is `alone`, each token has its own noise: slower, but multinomial's very tokens.
+        """
+        shape = logits.shape
+        tokens = None
+        if self.top_k and self.top_k < shape[1]:
+            logits, tokens = self.shortlist(logits, self.top_k)
+        best = self.library.amax(logits, 1)[:, None] if tokens is None else logits[:, :1]
+        chances = self.library.exp((logits - best) / self.temperature)  # up to a factor: the best has 1
+        if self.top_p is not None:
+            totals = chances.sum(1)[:, None]
+            if tokens is None:  # only those are sorted that could be needed: the rest add up to less than 1 - p
+                needed = (chances >= totals * ((1 - self.top_p) / shape[1])).sum(1).max()
+                chances, tokens = self.find_top(chances, max(1, int(needed)))
+            if self.top_p < 1:
+                chances[:, 1:] *= chances.cumsum(1)[:, :-1] < self.top_p * totals
         if self.min_p:
-            chances *= chances >= self.min_p * chances.amax(1, keepdim=True)
-        return chances
+            chances *= chances >= self.min_p
+        if alone and tokens is not None:
+            return chances / self.draw_noise(shape, device, lambda noise: self.gather(noise, tokens)), tokens
+        return chances / self.draw_noise(logits.shape, device, lambda noise: noise[:, : chances.shape[1]]), tokens
 
-    def draw_noise(self, like: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """What `like.exponential_()` would draw, in the columns `tokens`."""
-        device = self.generator.device if self.generator else like.device
-        if device.type == "cpu" and like.is_cpu and tokens is not None and is_noise_a_logarithm():  # so take only a few
-            uniform = torch.rand(like.shape, dtype=torch.float64, device=device, generator=self.generator)
-            return uniform.gather(1, tokens).neg_().log1p_().neg_()
-        noise = torch.empty_like(like, device=device).exponential_(generator=self.generator).to(like.device)
-        noise.clamp_(min=1e-30)  # MPS can draw -0.0
-        return noise if tokens is None else noise.gather(1, tokens)
+    def shortlist(self, logits: Any, k: int) -> tuple[Any, Any]:
+        """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
+        top, tokens = self.find_top(logits, k + 1)
+        if all(last != runner_up for last, runner_up in top[:, k - 1 :].tolist()):
+            top[:, k] = -math.inf
+            return top, tokens
+        top, tokens = self.find_top(logits, logits.shape[1])
+        top[top < top[:, k - 1 : k]] = -math.inf
+        return top, tokens
+
+    def draw_noise(self, shape: Any, device: torch.device, pick: Callable[[Any], Any]) -> Any:
+        """What is picked of that which `exponential_` would draw."""
+        source = self.generator.device if self.generator else device
+        if source.type == device.type == "cpu" and is_noise_a_logarithm():  # so only those need it taken
+            uniform = torch.rand(shape, dtype=torch.float64, device=source, generator=self.generator)
+            return -self.library.log1p(-pick(self.take(uniform)))
+        noise = torch.empty(shape, dtype=torch.float32, device=source).exponential_(generator=self.generator)
+        return pick(self.take(noise.clamp_(min=1e-30).to(device)))  # MPS can draw -0.0
 
 
 @functools.cache
@@ -775,7 +906,7 @@ def is_noise_a_logarithm() -> bool:
     return noise.allclose(-(-uniform).log1p())
 
 
-# ==== 6. TinyLM: the public class ====
+# ==== 7. TinyLM: the public class ====
 
 Model = TypeVar("Model", bound="TinyLM")
 Texts = TypeVar("Texts", str, list[str])
@@ -795,6 +926,7 @@ class Keywords(TypedDict, total=False):
     generator: torch.Generator | None
     stop: str | Sequence[str] | None
     slide: int | None  # a quarter of the window
+    cache: PromptCache | None
 
 
 class TinyLM(Network):
@@ -933,7 +1065,7 @@ class TinyLM(Network):
     ) -> "Texts | Completion | list[Completion]":
         """The text that follows the prompt, or a list for a list. With `details=True`, each is a `Completion`.
 
-        The options are temperature, top_k, top_p, min_p, repetition_penalty, seed or generator, stop and slide.
+        The options are temperature, top_k, top_p, min_p, repetition_penalty, seed or generator, stop, slide and cache.
         """
         many = isinstance(prompt, list | tuple)
         prompts = [check_text("the prompt", text) for text in (prompt if many else [prompt])]
@@ -992,32 +1124,27 @@ class TinyLM(Network):
         scores = [one.summarise() for one in texts]
         return scores if many else scores[0]
 
-    def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
+    def _run(self, rows: list[Row], sampler: Sampler, cache: PromptCache | None = None) -> Iterator[tuple[Row, int]]:
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
         token_bytes = 4 * self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head
         budget = 256 * 2**20 // token_bytes
-        for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
-            yield from generate_tokens(self._choose_step(group, sampler), group, sampler, details)
+        with borrow_cache(cache, self._take_fingerprint) as cache:
+            for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
+                yield from generate_tokens(self._choose_reader(cache, group, sampler), group, sampler)
 
-    def _choose_step(self, rows: list[Row], sampler: Sampler) -> Step:
+    def _choose_reader(self, cache: PromptCache, rows: list[Row], sampler: Sampler | None) -> Reader:
+        """Scoring has no rows and no sampler."""
         if is_customised(self):
-            return functools.partial(step_through_forward, self)
+            return Reader(self)
         is_long_batch = len(rows) > 1 and rows[0].limits.max_new_tokens >= 16
-        return CachedStep(self, bind_kernels(self, self._int8, pack=is_long_batch), rows)
+        return CachedReader(self, bind_kernels(self, self._int8, pack=is_long_batch), cache, rows)
 
-    def _choose_scorer(self) -> Callable[[Batch, list[int]], list[float]]:
-        """What gives the log-probability of a target at each place that a batch keeps."""
-        parts = None if is_customised(self) else bind_kernels(self, self._int8)
-
-        def score(batch: Batch, targets: list[int]) -> list[float]:
-            if parts is None:
-                logits = run_forward(self, batch)
-            else:
-                with torch.inference_mode(), disable_autocast(batch.ids.device):
-                    logits = TorchBackend(parts, batch.positions, keep=batch.keep).run(batch.ids)
-            return (-F.cross_entropy(logits.float(), batch.ids.new_tensor(targets), reduction="none")).tolist()
-
-        return score
+    def _take_fingerprint(self) -> Any:
+        """What changes with any weight: each one's product with a row that has no pattern."""
+        tok = self.tok.weight
+        with torch.no_grad(), disable_autocast(tok.device):
+            sums = torch.hstack([p @ make_probe(p.size(-1))[0].to(p) for p in self.parameters()])
+        return self.config, tok.device, tok.dtype, self._int8 is None, sums.tolist()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Record what shapes cannot show: as metadata, and where a default would be wrong also as a tensor of JSON
@@ -1048,7 +1175,7 @@ def require_tokenizer(model: TinyLM) -> "Tokenizer":
     return model.tokenizer
 
 
-# ==== 7. Changed models: hooks, adapters and subclasses are never skipped ====
+# ==== 8. Changed models: hooks, adapters and subclasses are never skipped ====
 
 WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")  # these leave the results as they are
 TRAITS = ("eps", "activation", "norm_first", "batch_first", "num_heads", "max_norm", "elementwise_affine", "rope_theta")
@@ -1098,22 +1225,22 @@ def disable_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
-def run_forward(model: Network, batch: Batch) -> Tensor:
+def run_forward(model: Network, ids: Tensor, keep: Tensor) -> Tensor:
     """The logits that `forward` gives in eval mode. It may take targets, and return a loss beside them."""
     parameters = inspect.signature(model.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    with MODE_LOCK, torch.no_grad(), disable_autocast(batch.ids.device):
+    with MODE_LOCK, torch.no_grad(), disable_autocast(ids.device):
         training = [module for module in model.modules() if module.training]
         try:
             for module in training:
                 module.training = False
-            output = model(*[batch.ids] * max(1, len(required)))
+            output = model(*[ids] * max(1, len(required)))
         finally:
             for module in training:
                 module.training = True
     for tensor in sorted(list_outputs(output), key=lambda tensor: tensor.shape[-1:] != (model.vocab_size,)):
-        if tensor.shape[:-1] in (batch.ids.shape, (batch.ids.numel(),)):
-            return tensor.flatten(0, -2)[batch.keep]
+        if tensor.shape[:-1] in (ids.shape, (ids.numel(),)):
+            return tensor.flatten(0, -2)[keep]
     raise ValueError("forward returns no logits of the shape (batch, tokens, vocab_size): return them too")
 
 
@@ -1130,25 +1257,17 @@ def list_outputs(output: Any) -> list[Tensor]:
     return [tensor for part in parts for tensor in list_outputs(part)]
 
 
-def step_through_forward(model: Network, rows: list[Row]) -> Tensor:
-    logits: dict[Row, Tensor] = {}
-    for group in group_by_length(rows, lambda row: len(row.window)):
-        batch = make_batch([row.window for row in group], model.tok.weight.device)
-        logits.update(zip(group, run_forward(model, batch), strict=True))
-    return torch.stack([logits[row] for row in rows])
-
-
 def check_same_logits(model: Network, plain: Network) -> None:
-    window = [n * 7919 % model.vocab_size for n in range(min(model.block_size, 1024))]  # ids from all over
-    batch = make_batch([window], model.tok.weight.device, [len(window)])
-    theirs = run_forward(model, batch)
-    ours = run_forward(plain, batch)
+    places = torch.arange(min(model.block_size, 1024), device=model.tok.weight.device)
+    ids = places[None] * 7919 % model.vocab_size  # from all over
+    theirs = run_forward(model, ids, places)
+    ours = run_forward(plain, ids, places)
     rounding = torch.finfo(ours.dtype).eps ** (2 / 3) * ours.abs().max()
     if theirs.shape != ours.shape or not (theirs - ours).abs().max() <= rounding:
         raise ValueError("this model's forward or hooks change its logits, which a folder cannot say: use torch.save")
 
 
-# ==== 8. Kernels: the fastest sound matrix product for this CPU ====
+# ==== 9. Kernels: the fastest sound matrix product for this CPU ====
 # Most are private to torch, so each is checked once. The choice follows the CPU and the shapes, never a stopwatch.
 
 SMALL_MATRIX = 2**18  # weights: with fewer, a few rows are too little work to repay another kernel
@@ -1176,7 +1295,7 @@ def bind_kernels(model: Network, int8: dict[nn.Module, "Int8"] | None = None, pa
         if module not in int8 or not int8[module].fingerprint.equal(fingerprint):
             int8[module] = Int8(weight, bias, fingerprint)
         rough = functools.partial(refine_best, int8[module], weight) if module is model.head else int8[module]
-        return lambda x: rough(x) if x.shape[0] <= 4 else exact(x)  # more rows would gain only with int8 inputs too
+        return lambda x: rough(x) if 0 < x.shape[0] <= 4 else exact(x)  # more rows would gain only with int8 inputs too
 
     with torch.inference_mode(), disable_autocast(tok.device):
         return Parts(model, bind)
@@ -1210,7 +1329,7 @@ def bind_float(weight: Tensor, bias: Tensor, dtype: torch.dtype, pack: bool) -> 
     columns = weight.T
     onednn = bind_onednn(weight, bias, pack)
     slices = (bias.view(8, -1, 1), weight.view(8, -1, weight.size(1))) if len(weight) % 8 == 0 else None
-    few_rows = 2**20 / weight.numel() if weight.numel() < SMALL_MATRIX else 0
+    few_rows = 2**20 / weight.numel() if weight.numel() < SMALL_MATRIX else 1
 
     def multiply(x: Tensor) -> Tensor:
         if x.shape[0] < few_rows:
@@ -1272,7 +1391,7 @@ def is_sound(bind: Callable[[Tensor, Tensor], Function]) -> bool:
         return False
 
 
-# ==== 9. Tokenizer: byte-level BPE and characters ====
+# ==== 10. Tokenizer: byte-level BPE and characters ====
 
 CHAT_TOKENS = ("<|user|>", "<|assistant|>", "<|eot|>")
 CONTROL_TOKENS = ("<|endoftext|>", *CHAT_TOKENS)
@@ -1616,7 +1735,7 @@ class LibraryCodec:
         return self.reader.decode(ids, skip_special_tokens=False)
 
 
-# ==== 10. Text: from prompts to rows, and from their tokens to text ====
+# ==== 11. Text: from prompts to rows, and from their tokens to text ====
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1640,7 +1759,9 @@ class Writer:
         device = model.tok.weight.device
         self.model = model
         self.chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
-        self.details = options.pop("details", False)
+        self.cache = options.pop("cache", None)
+        if self.cache is not None and not hasattr(self.cache, "fingerprint"):  # each copy of this file has its class
+            raise TypeError(f"cache must be a PromptCache(), not {self.cache!r:.60}")
 
         stops = as_list(options.pop("stop", None)) + (self.chat.stops if self.chat else [])
         stops = [check_stop(tokenizer, stop) for stop in stops]
@@ -1673,7 +1794,7 @@ class Writer:
 
     def write(self) -> Iterator[tuple[Row, str]]:
         """A piece of text for each token, maybe empty."""
-        for row, token in self.model._run(list(self.texts), self.sampler, self.details):
+        for row, token in self.model._run(list(self.texts), self.sampler, self.cache):
             detokenizer, stops = self.texts[row]
             piece = detokenizer.feed(token, is_last=bool(row.finish_reason))
             piece = stops.feed(piece, is_last=bool(row.finish_reason))
@@ -1682,7 +1803,7 @@ class Writer:
             yield row, piece
 
     def stream(self) -> Iterator[str]:
-        if self.details:
+        if self.sampler.details:
             raise ValueError("stream gives only text: ask complete or chat for details")
         pieces = (piece for _, piece in self.write())
         return (piece for piece in (strip_pieces(pieces) if self.chat else pieces) if piece)
@@ -1695,7 +1816,8 @@ class Writer:
         for row in self.texts:
             text = "".join(pieces[row]).strip() if self.chat else "".join(pieces[row])
             read = min(len(row.prompt), self.model.block_size)
-            results.append(Completion(text, row.ids, row.logprobs, row.finish_reason, read) if self.details else text)
+            completion = Completion(text, row.ids, row.logprobs, row.finish_reason, read)
+            results.append(completion if self.sampler.details else text)
         return results
 
 
@@ -1805,7 +1927,7 @@ def compose_hangul(tokenizer: Tokenizer, text: str) -> str:
     return min(lengths, key=lengths.__getitem__, default=whole)
 
 
-# ==== 11. Scoring ====
+# ==== 12. Scoring ====
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1836,41 +1958,42 @@ class ScoredText:
             if not (context + text).startswith(" "):
                 start = start.lstrip(" ")  # some tokenizers add one
             self.characters = len(context + text) - len(start)
-        self.logprobs = [0.0] * len(self.ids)
+        self.windows: list[Window] = []
+        self.logprobs: list[float] = []
 
     def summarise(self) -> Score:
-        logprobs = self.logprobs[self.first :]
-        nats = -math.fsum(logprobs)
-        loss = nats / len(logprobs)
+        nats = -math.fsum(self.logprobs)
+        loss = nats / len(self.logprobs)
         perplexity = math.inf if loss > 709 else math.exp(loss)  # which would overflow
-        return Score(logprobs, loss, perplexity, nats / math.log(2) / max(1, self.characters))
+        return Score(self.logprobs, loss, perplexity, nats / math.log(2) / max(1, self.characters))
 
 
 def predict_texts(model: TinyLM, texts: list[ScoredText], stride: int, progress: Progress | None) -> None:
     """Fill in the log-probability of each token that counts. Past the first window, each moves on by `stride`."""
-    spans = []  # a text, the places that are read, and those that are predicted
     for text in texts:
         first = text.first
         start = max(0, min(first + stride, len(text.ids)) - 1 - model.block_size)
         while first < len(text.ids):
             end = min(start + model.block_size + 1, len(text.ids))
-            spans.append((text, slice(start, end - 1), slice(first, end)))
+            text.windows.append(Window(tuple(text.ids[start : end - 1]), first - 1 - start, text.ids[end - 1]))
             start += stride
             first = end
 
-    score = model._choose_scorer()
+    logprobs: dict[Window, list[float]] = {window: [] for text in texts for window in text.windows}
+    reader = model._choose_reader(PromptCache(), [], None)
     done = 0
-    total = sum(len(text.ids) - text.first for text in texts)
-    for group in group_by_length(spans, lambda span: span[1].stop - span[1].start):
-        windows = [text.ids[read] for text, read, _ in group]
-        targets = [text.ids[predicted] for text, _, predicted in group]
-        batch = make_batch(windows, model.tok.weight.device, [len(own) for own in targets])
-        logprobs = iter(score(batch, [token for own in targets for token in own]))
-        for text, _, predicted in group:
-            text.logprobs[predicted] = itertools.islice(logprobs, predicted.stop - predicted.start)
-        done += len(batch.keep)
-        if progress:
+    total = sum(len(window.ids) - window.first for window in logprobs)
+    for one in reader.plan(logprobs, min(CHUNK, 2**24 // model.vocab_size + 1)):  # 64 MB of logits
+        wanted = dict(zip(one.windows, one.list_wanted(), strict=True))
+        targets = [token for w, own in wanted.items() for token in (*w.ids[1:], w.last_target)[own.start : own.stop]]
+        found = iter(reader.score(one, targets))
+        for window, own in wanted.items():
+            logprobs[window] += itertools.islice(found, len(own))
+        done += len(targets)
+        if progress and targets:
             progress(done, total)
+    for text in texts:
+        text.logprobs = [logprob for window in text.windows for logprob in logprobs[window]]
 
 
 def find_boundary(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tuple[int, bool]:
@@ -1882,11 +2005,7 @@ def find_boundary(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tup
     return count, tokenizer.decode(ids[start:count]) != rest
 
 
-def count_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-# ==== 12. Chat: the folder's Hugging Face template, or else the harness's format ====
+# ==== 13. Chat: the folder's Hugging Face template, or else the harness's format ====
 
 HARNESS_CHAT = """\
 {%- for message in messages -%}
@@ -2192,7 +2311,7 @@ class ChatFormat:
             yield from (start, end)
 
 
-# ==== 13. Checkpoints: from tensors and settings to a model ====
+# ==== 14. Checkpoints: from tensors and settings to a model ====
 
 RECORD = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 ACTIVATION_NAME = "(act|activation|nonlinearity)(_(fn|func|function|type|name|layer))?"
@@ -2486,7 +2605,7 @@ def check_range(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"{name} reaches {max(-low, high):g}, which overflows {dtype}: use a wider type")
 
 
-# ==== 14. Folders: reading one model whole, and replacing it whole ====
+# ==== 15. Folders: reading one model whole, and replacing it whole ====
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -2500,7 +2619,7 @@ TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKEN
 LOCK = ".tinyllm-lock"
 PENDING = ".tinyllm-new"  # a folder of new files on their way in. Once it has config.json, they are the model
 GONE = ".gone"  # ends the name of an empty file there, which says that the new model has no such file
-EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13, 0x701C928E)  # of this file, by `compute_checksum`
+EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13, 0x701C928E, 0x5AAE7F6C)  # of this file, by `compute_checksum`
 HUB_ADVICE = {
     "ModuleNotFoundError": "pip install huggingface_hub",
     "GatedRepoError": "it is gated, so accept its terms on its page and run `hf auth login`",
@@ -2792,7 +2911,7 @@ def is_same_file(new: Path, old: Path) -> bool:
     return old.is_file() and old.lstat().st_mode == new.stat().st_mode and filecmp.cmp(new, old, shallow=False)
 
 
-# ==== 15. Checks on arguments and files ====
+# ==== 16. Checks on arguments and files ====
 
 MOST_PADDING = 128  # rows that round an embedding up to a faster size
 
@@ -2904,7 +3023,7 @@ def write_json(path: Path, content: Settings) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
-# ==== 16. Command line ====
+# ==== 17. Command line ====
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -3055,7 +3174,7 @@ def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
         elif args.score:
             print_score(model, args.score)
         elif args.chat:
-            hold_chat(model, args.system, args.prompt or "", options)
+            hold_chat(model, args.system, args.prompt or "", options | {"cache": PromptCache()})
         elif args.prompt is not None:
             print_stream(model, args.prompt, options)
         elif not sys.stdin.isatty():

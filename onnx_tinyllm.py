@@ -29,18 +29,21 @@ from torch import Tensor, nn
 
 import modeling_tinyllm
 from modeling_tinyllm import (
+    WORTH_SHARING,
     Backend,
-    Batch,
-    Cache,
-    CachedStep,
+    CachedReader,
     Completion,
     Config,
     Parts,
+    Pass,
+    PromptCache,
+    Reader,
     Row,
     Sampler,
     Score,
     Tokenizer,
     TorchBackend,
+    Window,
     bind_kernel,
     check_range,
     get_weight_and_bias,
@@ -57,9 +60,10 @@ except ImportError as error:
     advice = f"onnx_tinyllm needs {error.name}: pip install onnx onnxruntime"
     raise (SystemExit if __name__ == "__main__" else ImportError)(advice) from None
 
-__all__ = ["Completion", "Config", "Score", "TinyLM", "Tokenizer"]
+__all__ = ["Completion", "Config", "PromptCache", "Score", "TinyLM", "Tokenizer"]
 
 Array = np.ndarray
+CPU = torch.device("cpu")
 GUESSES = 7  # tokens that a draft runs ahead
 
 # ==== 1. The network as a graph ====
@@ -427,10 +431,6 @@ class Session:
         self.runtime = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
         Process.runtimes.add(self.runtime)
 
-    def allocate_store(self, rows: int, length: int) -> Array:
-        layers, two, heads, size = self.store_shape
-        return np.zeros((layers, two, rows, heads, length, size), np.float32)
-
 
 class Run:
     """A session bound to arrays: write into the inputs, call it, and read the outputs."""
@@ -474,26 +474,38 @@ class Run:
         return self.result
 
 
-def read_batch(session: Session, batch: Batch, store: Array, targets: Any = ()) -> Run:
-    B, T = batch.ids.shape
-    run = Run(session, store, B, T, batch.keep.numpy(), targets)
-    run(batch.ids.numpy(), [0] * B)
-    return run
+# ==== 3. Readers and a sampler for the model file's token loop ====
 
 
-# ==== 3. Steps and a sampler for the model file's token loop ====
-
-
-class OnnxStep(CachedStep):
-    def __init__(self, sessions: list[Session], rows: list[Row]) -> None:
+class OnnxReader(CachedReader):
+    def __init__(self, model: Any, sessions: list[Session], cache: PromptCache, rows: list[Row]) -> None:
+        super().__init__(model, None, cache, rows)
         self.session = sessions[0]  # for whole windows
         self.stepper = sessions[-1]  # for one token a row
         self.runs: dict[Any, Run] = {}
-        self.device = torch.device("cpu")
-        self.cache = Cache(rows, self.session.allocate_store)
 
-    def read(self, batch: Batch, cache: Cache) -> Tensor:
-        return read_batch(self.session, batch, cache.store).result
+    def allocate(self, B: int, length: int) -> Array:
+        layers, two, heads, size = self.session.store_shape
+        return np.zeros((layers, two, B, heads, length, size), np.float32)
+
+    def plan_family(self, family: list[Window], start: int, budget: int) -> Iterator[Pass]:
+        """The attention kernel takes a batch only from position 0."""
+        if start < WORTH_SHARING:
+            return super().plan_family(family, 0, budget)
+        return (one for window in family for one in self.plan_alone(window, budget))
+
+    def read(self, one: Pass, targets: Any = ()) -> Run:
+        ids, keep = map(Tensor.numpy, one.make_inputs(self.device))
+        B, T = ids.shape
+        run = Run(self.session, one.store, B, T, keep, targets)
+        run(ids, [one.start] * B)
+        return run
+
+    def run(self, one: Pass) -> Tensor:
+        return self.read(one).result
+
+    def score(self, one: Pass, targets: list[int]) -> list[float]:
+        return self.read(one, targets).scores.ravel().tolist()
 
     def advance(self, rows: list[Row]) -> Tensor:
         run = self.bind_run(self.stepper, len(rows), 1)
@@ -501,24 +513,24 @@ class OnnxStep(CachedStep):
 
     def bind_run(self, session: Session, B: int, T: int) -> Run:
         run = self.runs.get((session, T))
-        if run is None or run.store is not self.cache.store or len(run.ids) != B:
-            run = self.runs[session, T] = Run(session, self.cache.store, B, T, np.arange(B * T))
+        if run is None or run.store is not self.batch.store or len(run.ids) != B:
+            run = self.runs[session, T] = Run(session, self.batch.store, B, T, np.arange(B * T))
         return run
 
 
-class DraftedStep(OnnxStep):
+class DraftedReader(OnnxReader):
     """For one row. The int8 graph guesses the next tokens, with a copy of the random generator, and one float32 run
     checks them all for little more than the cost of one. The loop sees only float32 logits, so no token changes."""
 
-    def __init__(self, sessions: list[Session], rows: list[Row], sampler: Sampler) -> None:
-        super().__init__(sessions, rows)
+    def __init__(self, model: Any, sessions: list[Session], cache: PromptCache, row: Row, sampler: Sampler) -> None:
+        super().__init__(model, sessions, cache, [row])
         self.generator = sampler.generator or torch.default_generator
-        self.guesser: Any = dataclasses.replace(sampler, generator=torch.Generator())
+        self.guesser: Any = dataclasses.replace(sampler, generator=torch.Generator(), details=False)
         self.ahead: list[tuple[int, int, Tensor]] = []  # a window's length, its last token, and the logits after it
 
-    def read(self, batch: Batch, cache: Cache) -> Tensor:
+    def run(self, one: Pass) -> Tensor:
         self.ahead = []
-        return super().read(batch, cache)
+        return super().run(one)
 
     def advance(self, rows: list[Row]) -> Tensor:
         (row,) = rows
@@ -531,7 +543,7 @@ class DraftedStep(OnnxStep):
 
     def guess(self, row: Row, length: int) -> list[int]:
         """The row's newest token, and those that are likely to follow."""
-        count = min(GUESSES, self.cache.store.shape[4] - length, row.limits.max_new_tokens - len(row.ids) - 1)
+        count = min(GUESSES, self.batch.store.shape[4] - length, row.limits.max_new_tokens - len(row.ids) - 1)
         self.guesser.generator.set_state(self.generator.get_state())
         twin = copy.copy(row)
         twin.seen = set(row.seen)
@@ -543,22 +555,22 @@ class DraftedStep(OnnxStep):
         return tokens
 
 
-class QuietSampler(Sampler):
-    """Torch's topk would wake its own threads for a batch, and they would then spin against the runtime's."""
+class NumpySampler(Sampler):
+    """NumPy's calls cost less. And torch's would wake its threads, which would then spin against the runtime's."""
 
-    def shortlist(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        B, vocab_size = logits.shape
-        if B == 1 or not logits.is_cpu or not 0 < (k := self.top_k or 0) < vocab_size:
-            return super().shortlist(logits)
-        values = logits.numpy()
-        rows = np.arange(B)[:, None]
-        tokens = np.argpartition(values, -k - 1, 1)[:, -k - 1 :]
-        tokens = tokens[rows, np.argsort(-values[rows, tokens], 1)]
-        top = values[rows, tokens]
-        if (top[:, k] == top[:, k - 1]).any():  # a tie for k-th place
-            return super().shortlist(logits)
-        top[:, k] = -np.inf
-        return torch.from_numpy(top), torch.from_numpy(tokens)
+    library: Any = np
+    context: Any = functools.partial(np.errstate, all="ignore")
+    take: Any = staticmethod(Tensor.numpy)
+
+    @staticmethod
+    def gather(values: Array, columns: Array) -> Array:
+        return values.take(columns) if len(values) == 1 else values[np.arange(len(values))[:, None], columns]
+
+    def find_top(self, values: Array, k: int) -> tuple[Array, Array]:
+        tokens = values.argpartition(-k, 1)[:, -k:]
+        top = self.gather(values, tokens)
+        order = top.argsort(1)[:, ::-1]
+        return self.gather(top, order), self.gather(tokens, order)
 
 
 # ==== 4. TinyLM ====
@@ -589,10 +601,11 @@ class TinyLM(modeling_tinyllm.TinyLM):
 
     _sessions: tuple[list[Any], dict[str, Session]] = ([], {})
 
-    def _prepare_sessions(self, *precisions: str) -> list[Session] | None:
+    def _suits_runtime(self) -> bool:
+        return self.tok.weight.is_cpu and self.tok.weight.dtype != torch.float64 and not is_customised(self)
+
+    def _prepare_sessions(self, *precisions: str) -> list[Session]:
         """A session for each precision, made anew if a weight has changed."""
-        if is_customised(self) or not self.tok.weight.is_cpu or self.tok.weight.dtype == torch.float64:
-            return None
         marks = take_fingerprint(self)
         with Process.building:
             if marks != self._sessions[0]:
@@ -604,33 +617,22 @@ class TinyLM(modeling_tinyllm.TinyLM):
                     release_memory()
             return [sessions[precision] for precision in precisions]
 
-    def _run(self, rows: list[Row], sampler: Sampler, details: bool = False) -> Iterator[tuple[Row, int]]:
-        return super()._run(rows, QuietSampler(**vars(sampler)), details)
+    def _run(self, rows: list[Row], sampler: Sampler, cache: PromptCache | None = None) -> Iterator[tuple[Row, int]]:
+        return super()._run(rows, NumpySampler(**vars(sampler)) if self.tok.weight.is_cpu else sampler, cache)
 
-    def _choose_step(self, rows: list[Row], sampler: Sampler) -> Any:
-        is_int8 = self._int8 is not None
-        on_cpu = sampler.generator is None or sampler.generator.device.type == "cpu"
+    def _choose_reader(self, cache: PromptCache, rows: list[Row], sampler: Sampler | None) -> Reader:
+        if not self._suits_runtime():
+            return super()._choose_reader(cache, rows, sampler)
+        if self._int8 is not None:  # the kernel follows the CPU and never the batch, so that a row's result is its own
+            stepper = "int8 by block" if rows and has_vnni() else "int8 by row"
+            return OnnxReader(self, self._prepare_sessions("int8 by row", stepper), cache, rows)
         is_one_long_row = len(rows) == 1 and rows[0].limits.max_new_tokens >= 16
-        drafts = not is_int8 and is_one_long_row and on_cpu and is_large(self)
-        if is_int8:  # the kernel follows the CPU and never the batch, so that a row's result is its own
-            sessions = self._prepare_sessions("int8 by row", "int8 by block" if has_vnni() else "int8 by row")
-        else:
-            sessions = self._prepare_sessions("float32", "int8 by block" if drafts else "float32")
-        if sessions is None:
-            return super()._choose_step(rows, sampler)
-        return DraftedStep(sessions, rows, sampler) if drafts else OnnxStep(sessions, rows)
+        if sampler and is_one_long_row and is_large(self) and getattr(sampler.generator, "device", CPU) == CPU:
+            return DraftedReader(self, self._prepare_sessions("float32", "int8 by block"), cache, rows[0], sampler)
+        return OnnxReader(self, self._prepare_sessions("float32"), cache, rows)
 
-    def _choose_scorer(self) -> Callable[[Batch, list[int]], list[float]]:
-        sessions = self._prepare_sessions("float32" if self._int8 is None else "int8 by row")
-        if sessions is None:
-            return super()._choose_scorer()
-        (session,) = sessions
-
-        def score(batch: Batch, targets: list[int]) -> list[float]:
-            store = session.allocate_store(*batch.ids.shape)
-            return read_batch(session, batch, store, targets).scores.ravel().tolist()
-
-        return score
+    def _take_fingerprint(self) -> Any:
+        return (take_fingerprint(self), self._int8 is None) if self._suits_runtime() else super()._take_fingerprint()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_sessions"}

@@ -10,13 +10,15 @@ from typing import Any
 
 import gradio
 
-from modeling_tinyllm import TinyLM
+from modeling_tinyllm import PromptCache, TinyLM
 
 
 def chat_page(model: TinyLM, **options: Any) -> Any:
+    cache = PromptCache()  # so that a turn reads only what is new
+
     def reply(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
         try:
-            pieces = model.stream([*history, {"role": "user", "content": message}], **options)
+            pieces = model.stream([*history, {"role": "user", "content": message}], cache=cache, **options)
         except ValueError as error:  # such as a message that is longer than the window
             raise gradio.Error(str(error)) from None
         yield from itertools.accumulate(pieces, initial="")

@@ -21,7 +21,10 @@ LARGE = {"vocab_size": 8000, "d_model": 512, "n_head": 8, "n_layer": 2, "d_ff": 
 
 
 def test_generation_text_and_scoring_pass_on_this_class_too():
-    files = [f"tests/model/test_{name}.py" for name in ("generate", "sampling", "text", "score", "results", "chat")]
+    files = [
+        f"tests/model/test_{name}.py"
+        for name in ("generate", "sampling", "text", "score", "results", "chat", "sharing")
+    ]
     files.append("tests/export/test_ends.py")
     assert "passed" in python("-m", "pytest", "-q", *files, env={"TINYLM_MODULE": "onnx_tinyllm"}).stdout
 
@@ -74,13 +77,13 @@ def test_the_draft_changes_no_token_and_leaves_the_generator_the_same(tmp_path, 
 
 def test_a_draft_that_guesses_wrong_changes_no_token(tmp_path, tokenizer, monkeypatch):
     fast, plain = twins(tmp_path, tokenizer, **LARGE)
-    honest = onnx_tinyllm.DraftedStep.guess
+    honest = onnx_tinyllm.DraftedReader.guess
 
     def guess(*args):
         newest, *guesses = honest(*args)
         return [newest] + [7] * len(guesses)
 
-    monkeypatch.setattr(onnx_tinyllm.DraftedStep, "guess", guess)
+    monkeypatch.setattr(onnx_tinyllm.DraftedReader, "guess", guess)
     assert fast.generate(IDS, 30, generator=seeded(1)).equal(plain.generate(IDS, 30, generator=seeded(1)))
 
 

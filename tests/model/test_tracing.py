@@ -6,19 +6,13 @@ import torch
 from modeling_tinyllm import Cache, TorchBackend, bind_kernels
 
 
-class GivenCache(Cache):
-    def __init__(self, store):
-        self.store = store
-
-
 class Decoder(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.parts = bind_kernels(model.requires_grad_(False))
 
     def forward(self, ids, positions, store):
-        cache = GivenCache(store)
-        cache.expect(positions, 7 if ids.size(1) == 1 else ids.size(1))
+        cache = Cache(store, positions, 7 if ids.size(1) == 1 else ids.size(1))
         return TorchBackend(self.parts, positions, cache).run(ids)
 
 
