@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from modeling_tinyllm import ChatFormat, TinyLM, as_list, pack_ends
 
 from .options import Options
+from .tokenizers.pieces import spell
 
 
 class Declared(NamedTuple):
@@ -19,9 +20,10 @@ def decide_ends(model: TinyLM, options: Options, declared: Declared) -> None:
     tokenizer = model.tokenizer
     ends = as_list(pack_ends(declared.ids, model.vocab_size))
     if (named := options.eos_token) is not None:
-        if tokenizer is None or named not in tokenizer.vocab:
+        tokens = tokenizer.vocab if tokenizer else {}
+        ends = [tokens[spelling] for spelling in (named, spell(named.encode())) if spelling in tokens][:1]
+        if not ends or (tokenizer and named not in tokens and tokenizer.decode(ends) != named):
             raise ValueError(f"the end token {named!r} is not a token of the tokenizer")
-        ends = [tokenizer.vocab[named]]
     if tokenizer:
         ends = ends or as_list(tokenizer.eos_token_id)
         others = ["<s>"] if declared.ends_at_bos and named is None else []

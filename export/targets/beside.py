@@ -9,7 +9,6 @@ from pathlib import Path
 
 from modeling_tinyllm import GONE, holds_a_model, list_files, lock_folder
 
-from ..report import Facts
 from .destination import CARD, WEIGHTS, Destination
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -45,9 +44,6 @@ class StockDestination(Destination):
                 if (self.folder / name).exists() and not (stage / name).exists():
                     (stage / (name + GONE)).touch()
 
-    def describe_kept(self, written: list[str]) -> Facts:
-        return {}
-
 
 @dataclass(frozen=True)
 class GgufDestination(Destination):
@@ -55,17 +51,19 @@ class GgufDestination(Destination):
 
     def check_room(self, names: Iterable[str] = ()) -> None:
         check_outside(self.file, self.inputs)
-        names = [self.file.name, name_modelfile(self.file)]
-        for path in filter(Path.is_dir, [self.file, self.folder / names[1]]):
+        pair = [self.file, self.folder / name_modelfile(self.file)]
+        for path in filter(Path.is_dir, pair):
             raise ValueError(f"{path} is a folder: name a file, such as my-model.gguf")
-        self.check_free(names)
+        for path in filter(Path.is_file, self.file.parents):
+            raise ValueError(f"{path} is a file, so nothing can be written inside it: choose another place")
+        self.check_free(path.name for path in pair)
 
     @contextlib.contextmanager
     def stage(self) -> Iterator[Path]:
         """The old Modelfile goes first and the new one comes last, so neither ever stands beside the other's model."""
         nearest = next(folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists())
-        with tempfile.TemporaryDirectory(prefix=".tinyllm-partial-", dir=nearest) as name:
-            stage = Path(name)
+        with tempfile.TemporaryDirectory(prefix=".tinyllm-partial-", dir=nearest) as temporary:
+            stage = Path(temporary)
             yield stage
             for name in list_files(stage):
                 with (stage / name).open("r+b") as file:
@@ -79,6 +77,3 @@ class GgufDestination(Destination):
                 os.replace(stage / self.file.name, self.file)
                 undo.pop_all()
                 os.replace(stage / modelfile.name, modelfile)
-
-    def describe_kept(self, written: list[str]) -> Facts:
-        return {}

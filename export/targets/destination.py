@@ -8,12 +8,13 @@ from pathlib import Path
 import safetensors
 import torch
 
-from modeling_tinyllm import is_edited, list_add_ons, list_files, locate_file, read_json, stage_files
+from modeling_tinyllm import holds_a_model, is_edited, list_add_ons, list_files, locate_file, read_json, stage_files
 
 from ..options import Options, name_option
 from ..report import Facts
 
 CARD = "README.md"
+PAGE = "index.html"
 WEIGHTS = "model.safetensors"
 SIDE_FILES = ("chat_template.jinja", "generation_config.json")
 MODEL_FILES = (WEIGHTS, "config.json", "tokenizer.json", "modeling_tinyllm.py", CARD)
@@ -43,6 +44,9 @@ class Destination:
 
     def check_room(self, names: Iterable[str] = MODEL_FILES) -> None:
         """It is asked again under the folder's lock, as another export may have finished meanwhile."""
+        if all((self.folder / name).exists() for name in (PAGE, WEIGHTS, "onnx")) and not holds_a_model(self.folder):
+            advice = f"pass {name_option('format', 'hf')} to replace it, or choose another folder"
+            raise ValueError(f"{self.folder} holds a web page, which would go on running the old model: {advice}")
         self.check_free(self.list_replaced() if self.is_the_source() else names)
 
     def check_free(self, names: Iterable[str]) -> None:
@@ -78,5 +82,6 @@ class Destination:
         return own
 
     def describe_kept(self, written: list[str]) -> Facts:
-        kept = ", ".join(name for name in SIDE_FILES if (self.folder / name).exists() and name not in written)
+        names = SIDE_FILES if self.options.format == "tinyllm" else ()
+        kept = ", ".join(name for name in names if (self.folder / name).exists() and name not in written)
         return {"kept": f"{kept}, which the folder had already, and which now serve this model"} if kept else {}

@@ -52,12 +52,12 @@ def list_text_stops(chat: ChatFormat | None) -> list[str]:
 
 
 def list_markers(chat: ChatFormat) -> list[str]:
-    """The tokens with which a message could forge a turn or end the text."""
+    """The tokens that `chat` would spell out in a message: all that are special, and those that make a turn."""
     written = "".join(chat.sketch("user", "assistant", "user"))
     with contextlib.suppress(ValueError):
         written += "".join(chat.sketch("system", "user"))
-    ends = [chat.tokenizer.decode([i]) for i in chat.tokenizer.end_ids if i in chat.tokenizer.special_ids]
-    return list(dict.fromkeys([*chat.finder.findall(written), *ends]))
+    special = [token for token, i in chat.tokenizer.vocab.items() if i in chat.tokenizer.special_ids]
+    return list(dict.fromkeys([*chat.finder.findall(written), *sorted(special)]))
 
 
 def has_system_role(chat: ChatFormat) -> bool:

@@ -49,7 +49,8 @@ class Turns(NamedTuple):
         return text + self.prompt
 
 
-def read_turns(chat: ChatFormat) -> Turns:
+def read_turns(chat: ChatFormat, tags: str) -> Turns:
+    """`tags` go in each message that is compared, as the template may look for them."""
     openings = [["system", "user"], ["user"]] if has_system_role(chat) else [["user"]]
     before: dict[tuple[str, str], str] = {}
     trims: dict[str, tuple[bool, bool]] = {}
@@ -63,7 +64,7 @@ def read_turns(chat: ChatFormat) -> Turns:
 
     for opening, rounds in itertools.product(openings, (0, 1, 4)):
         roles = opening + ["assistant", "user"] * rounds
-        messages = [{"role": role, "content": f" Text {n}\nof the {role}. "} for n, role in enumerate(roles)]
+        messages = [{"role": role, "content": f" Text {n}{tags}\nof the {role}. "} for n, role in enumerate(roles)]
         if len(before) != 2 * len(openings) + 1 or turns.render(messages) != chat.render(messages, True):
             raise NoModelfile("the chat template does more than put fixed text around each message")
     return turns
@@ -75,15 +76,18 @@ def quote_go(text: str) -> str:
     return f'"{"".join(plain)}"'
 
 
-def make_template(chat: ChatFormat, added_start: str) -> str:
-    """`added_start` is the token that Ollama itself puts first."""
-    turns = read_turns(chat)
+def make_template(chat: ChatFormat, added_start: str, is_qwen3: bool) -> str:
+    """`added_start` is the token that Ollama itself puts first. It also drops a Qwen3's earlier thoughts itself."""
+    tags = dict.fromkeys(re.findall(r"</?\w+>", chat.template))
+    turns = read_turns(chat, " ".join(tag for tag in tags if not (is_qwen3 and tag in ("<think>", "</think>"))))
     template = '{{- $last := "" }}\n{{- range .Messages }}\n'
     template += '  {{- if or (eq .Role "user" "system") (eq $last "user") }}\n'  # Ollama may cut a history at a reply
     template += "  {{- $text := .Content }}\n"
     if markers := list_markers(chat):
         guards = [GUARD % (len(m), quote_go(m), quote_go(f"a message holds the special token {m}")) for m in markers]
-        template += f"  {{{{- range $i := len $text }}}}\n{''.join(guards)}  {{{{- end }}}}\n"
+        firsts = " ".join(map(str, sorted({marker.encode()[0] for marker in markers})))
+        template += f"  {{{{- range $i := len $text }}}}{{{{ if eq (index $text $i) {firsts} }}}}\n"
+        template += "".join(guards) + "  {{- end }}{{ end }}\n"
     for side, trim in enumerate((TRIM_START, TRIM_END)):
         if roles := " ".join(quote_go(role) for role in turns.trims if turns.trims[role][side]):
             template += f"  {{{{- if eq .Role {roles} }}}}\n{trim}  {{{{- end }}}}\n"
@@ -102,8 +106,8 @@ def quote(text: str) -> str:
     return f'"""{text}"""' if '"' in text else f'"{text}"'
 
 
-def make_modelfile(name: str, window: int, chat: ChatFormat | None, added_start: str) -> str:
-    template = make_template(chat, added_start) if chat else "{{ .Prompt }}"
+def make_modelfile(name: str, window: int, chat: ChatFormat | None, added_start: str, is_qwen3: bool) -> str:
+    template = make_template(chat, added_start, is_qwen3) if chat else "{{ .Prompt }}"
     settings = SAMPLING | {"num_ctx": window, "num_predict": 200}
     lines = [f"FROM {quote(f'./{name}')}", "", f'TEMPLATE """{template}"""', ""]
     lines += [f"PARAMETER stop {quote(stop)}" for stop in list_text_stops(chat)]

@@ -60,7 +60,7 @@ class Gguf(Target):
         extra = {}
         if is_qwen3:  # which Ollama tokenizes itself, and there each merge must make a token
             extra = dict.fromkeys(vocabulary.list_missing_pieces(), NORMAL)
-            if tokenizer.kind != "characters" and vocabulary.split != "qwen2":
+            if tokenizer.kind != "characters" and vocabulary.split not in ("qwen2", "default"):
                 self.notes.append("Ollama splits any Qwen3's text in Qwen's way, so some ids differ there")
         if not self.ends:  # llama.cpp would choose one
             extra["<|never|>"] = CONTROL
@@ -96,7 +96,7 @@ class Gguf(Target):
             writer.write_tensors_to_file()
         finally:
             writer.close()
-        (stage / name_modelfile(self.path)).write_bytes(self.make_modelfile(model, start).encode())
+        self.ollama = self.write_modelfile(stage, model, start)
 
     def add_tokenizer(self, writer: Any, tokenizer: Tokenizer | None) -> str:
         """Returns the token that llama.cpp will put before each text, if any."""
@@ -131,16 +131,22 @@ class Gguf(Target):
             writer.add_chat_template(make_portable_template(self.chat, is_for_llama_cpp=True))
         return start
 
-    def make_modelfile(self, model: TinyLM, start: str) -> str:
-        """Where there can be none, it holds only the reason: an older one must not serve this model."""
+    def write_modelfile(self, stage: Path, model: TinyLM, start: str) -> str:
+        """Returns its command, or else the reason that it holds instead: an older one must not serve this model."""
+        name = name_modelfile(self.path)
+        is_qwen3 = self.form.family == "qwen3"
         try:
-            if not model.tokenizer:
+            if not self.vocabulary:
                 raise NoModelfile("the model has no tokenizer")
-            self.ollama = f"ollama create NAME -f {shlex.quote(str(self.path.with_name(name_modelfile(self.path))))}"
-            return make_modelfile(self.path.name, model.block_size, self.chat, start)
+            if is_qwen3 and self.vocabulary.kind == "llama":
+                raise NoModelfile("it reads any Qwen3's tokenizer as byte pairs, and this one is sentencepiece")
+            text = make_modelfile(self.path.name, model.block_size, self.chat, start, is_qwen3)
+            advice = f"ollama create NAME -f {shlex.quote(str(self.path.with_name(name)))}"
         except NoModelfile as reason:
-            self.ollama = f"not for Ollama: {reason}"
-            return f"# This model is {self.ollama}.\n"
+            advice = f"not for Ollama: {reason}"
+            text = f"# This model is {advice}.\n"
+        (stage / name).write_bytes(text.encode())
+        return advice
 
     def check(self, stage: Path, model: TinyLM, evidence: Evidence | None) -> Proof:
         from .tensors import read_network
@@ -148,11 +154,11 @@ class Gguf(Target):
         facts = {"format": "\n".join([f"GGUF in {self.dtype}, as llama.cpp's {self.architecture}", *self.notes])}
         facts |= describe_growth(model, self.form.model)
         proof = compare_logits(model, read_network(stage / self.path.name, self.form), self.dtype, evidence)
-        commands = [make_server_command(self.path, model.block_size, self.chat), self.ollama]
+        commands = [make_server_command(self.path, self.chat), self.ollama]
         return Proof(facts).join(proof).join(Proof({"run": "\n".join(commands)}))
 
 
-def make_server_command(path: Path, window: int, chat: ChatFormat | None) -> str:
+def make_server_command(path: Path, chat: ChatFormat | None) -> str:
     """A GGUF file has no place for stop strings, so they are given here."""
     escaped = (stop.replace("\\", "\\\\").replace("\n", "\\n") for stop in list_text_stops(chat))
     stops = [word for stop in escaped for word in ("-r", stop)]

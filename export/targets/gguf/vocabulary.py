@@ -91,7 +91,9 @@ def convert_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
             return vocabulary
         except Difference as difference:
             differences.append(difference)
-    raise refuse(f"at the nearest, {max(differences, key=lambda difference: difference.agreed)}")
+    steps = re.findall(r'"type": "(?!Sequence)(\w+)"', json.dumps([spec.get("normalizer"), spec.get("pre_tokenizer")]))
+    nearest = max(differences, key=lambda difference: difference.agreed)
+    raise refuse(f"its steps are {', '.join(steps) or 'none'}, and at the nearest, {nearest}")
 
 
 def refuse(reason: str) -> ValueError:

@@ -71,8 +71,13 @@ def fit_llama_cpp(model: TinyLM, muted: list[int]) -> Form:
         return Form("gpt2", extend_positions(model, round_up(config.block_size, LLAMA_CPP_CONTEXT)))
 
     model = fit_rmsnorms(fit_activation(gate_mlps(model), "silu"), BLOCK)
+    wider = round_up(model.config.d_model, BLOCK) + BLOCK
+    heads = config.n_head * config.d_head
+    if not config.qk_norm and has_bias(take_parts(model), "qkv") and (muted or heads != model.config.d_model):
+        wider = round_up(max(wider, heads), math.lcm(BLOCK, config.d_head))  # with biases, Ollama's heads must fill it
+        return Form("llama", spread_heads(mute_by_channel(model, muted, wider), wider // config.d_head))
     if muted:
-        model = mute_by_channel(model, muted, round_up(model.config.d_model, BLOCK) + BLOCK)
+        model = mute_by_channel(model, muted, wider)
     return Form("qwen3", check_unbiased(model, "out", "up", "down")) if config.qk_norm else Form("llama", model)
 
 

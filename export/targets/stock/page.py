@@ -8,12 +8,12 @@ from modeling_tinyllm import TinyLM, require_tokenizer
 from ...options import name_option, name_tokenizer_options
 from ...proof import Evidence, Proof
 from ...report import count_parameters
+from ..destination import PAGE
 from ..onnx import GRAPH, OnnxGraph
 from ..text import find_chat, list_text_stops
 from ..transformers import SHIPPED, update_json
 from .target import StockFolder
-
-PAGE = "index.html"
+from .tokenizer import find_unknown_id
 
 
 class Page(OnnxGraph):
@@ -47,6 +47,7 @@ class Page(OnnxGraph):
             "window": model.block_size,
             "chats": bool(chat),
             "stops": list_text_stops(chat),
+            "unknown": find_unknown_id(tokenizer),
         }
         text = json.dumps(settings, indent=2, ensure_ascii=False).replace("<", "\\u003c")
         (stage / PAGE).write_bytes((SHIPPED / PAGE).read_bytes().replace(b"SETTINGS", text.encode(), 1))

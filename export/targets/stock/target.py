@@ -60,7 +60,7 @@ class StockFolder(Target):
         write_json(stage / "config.json", settings | ids | {"pad_token_id": None, "dtype": self.dtype})
 
         generation = pick_sampling_defaults(self.generation) | ids | {"pad_token_id": next(iter(ends), None)}
-        generation["max_length"] = model.block_size  # or a pipeline would write past it
+        generation |= {"max_length": model.block_size, "max_new_tokens": None}  # or a pipeline would write past it
         if tokenizer and (unused := tokenizer.list_unused_rows(rows)):
             generation["suppress_tokens"] = unused
         write_json(stage / "generation_config.json", {key: v for key, v in generation.items() if v is not None})

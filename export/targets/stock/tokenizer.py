@@ -36,6 +36,11 @@ def make_spec(tokenizer: Tokenizer) -> Spec:
     return spec
 
 
+def find_unknown_id(tokenizer: Tokenizer) -> int | None:
+    model = json.loads(tokenizer.source)["model"]
+    return model.get("unk_id", tokenizer.vocab.get(model.get("unk_token")))
+
+
 def write_tokenizer(stage: Path, model: TinyLM) -> None:
     tokenizer = require_tokenizer(model)
     (stage / "tokenizer.json").write_text(json.dumps(make_spec(tokenizer), ensure_ascii=False), "utf-8")
@@ -58,8 +63,15 @@ def write_tokenizer(stage: Path, model: TinyLM) -> None:
 def check_tokenizer(theirs: Any, tokenizer: Tokenizer) -> str:
     """Says what was compared."""
     suffix = tokenizer.encode("")[len(tokenizer.encode_prompt("")) :]
+
+    def encode(text: str) -> list[int]:
+        """A special token that tokenizer.json does not list is always read whole there, as in a chat here."""
+        if any(token in text for token in tokenizer._unlisted):
+            raise ValueError("not compared")
+        return theirs(text, verbose=False).input_ids + suffix
+
     try:
-        verify_tokenizer(tokenizer, lambda text: theirs(text, verbose=False).input_ids + suffix)
+        verify_tokenizer(tokenizer, encode)
     except ValueError as error:
         raise ValueError(f"AutoTokenizer does not read the written tokenizer as TinyLM does: {error}") from None
     if not (chat := find_chat(tokenizer)):

@@ -4,10 +4,11 @@ import os
 
 import pytest
 import torch
-from helpers import contents, tiny
+from helpers import contents, tiny, train_sentencepiece
 from shapes import SHAPES, build_shape, train_korean
 
 from export import export
+from modeling_tinyllm import as_list
 
 gguf = pytest.importorskip("gguf")
 pytest.importorskip("transformers")
@@ -32,6 +33,7 @@ def test_a_model_that_llama_cpp_cannot_compute_is_refused(convert, tmp_path, nam
         ("model", {"format": "hf"}, "inside the model's own folder"),
         ("other", {"format": "hf"}, "holds a TinyLM"),
         ("other", {"format": "gguf"}, "is a folder"),
+        ("other/config.json/m.gguf", {}, "is a file"),
         ("m.gguf", {"format": "hf"}, "names a GGUF file"),
         ("m.gguf", {"onnx": True}, "for a page, use format='hf'"),
         ("m.gguf", {"dtype": "bfloat16"}, "one of float32, float16, q8_0"),
@@ -96,6 +98,20 @@ def test_a_site_keeps_its_page_and_what_its_owner_wrote(folder, convert, tmp_pat
     card = (site / "README.md").read_text("utf-8")
     assert "My own words." in card and "고객" not in card + (site / "index.html").read_text("utf-8")
     assert (site / "onnx/model.onnx").read_bytes() != graph and (site / "CNAME").read_text() == "mine"
+    with pytest.raises(ValueError, match="holds a web page"):
+        export(folder, site, force=True)
+
+
+def test_a_qwen3_with_sentencepiece_is_not_for_ollama(tmp_path):
+    settings = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity", "vocab_size": 450}
+    theirs = train_sentencepiece(remove_extra_whitespaces=False, **settings)
+    report = export(build_shape("qwen3", vocab_size=450), tmp_path / "m.gguf", tokenizer=theirs)
+    assert "not for Ollama: it reads any Qwen3's tokenizer as byte pairs" in str(report)
+
+
+def test_an_end_token_may_be_named_by_its_text(folder, tokenizer, tmp_path):
+    report = export(folder, tmp_path / "out", eos_token="\n")
+    assert tokenizer.encode("\n")[0] in as_list(report.config.eos_token_id)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +119,7 @@ def test_a_site_keeps_its_page_and_what_its_owner_wrote(folder, convert, tmp_pat
     [
         "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|eot|>{% endfor %}",
         "{% for m in messages %}{{ m.content | upper }}<|eot|>{% endfor %}",
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}<|eot|>{% endfor %}",
         '{% for m in messages %}{{ m.content }}\n"""\nFROM other{% endfor %}',
     ],
 )

@@ -114,7 +114,7 @@ def test_llama_cpp_gives_the_same_ids_and_text(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("two digits", "no such tokenizer.*differs from yours on"),
+        ("two digits", "its steps are Split, ByteLevel.*differs from yours on"),
         ("no split", "no such tokenizer.*differs from yours on"),
         ("prefix space", "cannot put a space before each text"),
         ("unigram", "it is a Unigram model"),

@@ -10,12 +10,12 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assistant, scripted, train_bpe, user
+from helpers import ROOT, TEXT, assistant, scripted, train_bpe, user
 from runtimes import find_program, require
 from shapes import build_shape, train_korean
 
 from export import export
-from modeling_tinyllm import Tokenizer
+from modeling_tinyllm import TinyLM, Tokenizer
 
 pytest.importorskip("transformers")
 pytest.importorskip("onnxruntime")
@@ -116,6 +116,23 @@ def test_each_class_writes_on_past_its_window_as_in_python(browser, convert, nam
     with visit(browser, make_site(convert, model)) as page:
         for prompt in ("Once upon a time, there was a little fox. She hid", "there was ", "고객"):
             assert ask(page, prompt, 50) == model.complete(prompt, 50, temperature=0)
+
+
+def test_an_unknown_word_is_named_and_carried_settings_are_ignored(browser, tmp_path):
+    words = ["<unk>", *sorted(set(TEXT.split()))]
+    own = (
+        lambda text: [words.index(word) if word in words else 0 for word in text.split()],
+        lambda ids: " ".join(words[i] for i in ids),
+    )
+    export(build_shape("llama", vocab_size=len(words)), tmp_path / "folder", tokenizer=own)
+    (tmp_path / "folder/generation_config.json").write_text('{"no_repeat_ngram_size": 1, "max_new_tokens": 300}')
+    export(tmp_path / "folder", tmp_path / "site", format="hf", onnx=True)
+    assert "max_new_tokens" not in json.loads((tmp_path / "site/generation_config.json").read_bytes())
+    with visit(browser, tmp_path / "site") as page:
+        assert ask(page, "Once upon") == TinyLM.from_pretrained(tmp_path / "folder").complete(
+            "Once upon", 40, temperature=0
+        )
+        assert "does not know the word “noon”" in ask(page, "Once noon")
 
 
 def test_text_stays_text_and_stop_stops(browser, convert):
