@@ -19,6 +19,7 @@ In shapes, B counts rows and T tokens.
 
 import argparse
 import bisect
+import collections
 import contextlib
 import dataclasses
 import errno
@@ -655,50 +656,55 @@ CHUNK = 512  # tokens in a pass, which bounds its memory
 WORTH_SHARING = 16  # tokens: fewer are read again in less time than a pass of their own takes
 
 
+@dataclasses.dataclass
+class Memory:
+    """A store of keys and values, and the ids that its first row holds."""
+
+    fingerprint: Any = None  # of the weights that made them, if it is to outlive a call
+    store: Any = None
+    ids: list[int] = dataclasses.field(default_factory=list)
+
+
 class PromptCache:
     """The text that a model has read last. Calls that get the same one, as `cache=`, read only what is new to it."""
 
     def __init__(self) -> None:
-        self.ids: list[int] = []
-        self.store: Any = None  # their keys and values, as one row
-        self.fingerprint: Any = None  # of the weights that made those
-        self.lock = threading.Lock()  # held by the call that is using it
+        self._shelf: list[Memory] = []  # empty while a call has the memory, so that another makes its own
+
+    @contextlib.contextmanager
+    def _lend(self, fingerprint: Any) -> Iterator[Memory]:
+        memory = Memory()
+        with contextlib.suppress(IndexError):
+            memory = self._shelf.pop()
+        if memory.fingerprint != fingerprint:
+            memory = Memory(fingerprint)
+        try:
+            yield memory
+        finally:
+            self._shelf = [memory]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
 
-@contextlib.contextmanager
-def borrow_cache(cache: PromptCache | None, take_fingerprint: Callable[[], Any]) -> Iterator[PromptCache]:
-    """The user's, emptied if other weights have filled it. With none, or while another call has it, a new one."""
-    if cache is None or not cache.lock.acquire(blocking=False):
-        yield PromptCache()
-        return
-    try:
-        if (fingerprint := take_fingerprint()) != cache.fingerprint:
-            cache.ids, cache.store, cache.fingerprint = [], None, fingerprint
-        yield cache
-    finally:
-        cache.lock.release()
-
-
 class CachedReader(Reader):
-    """Reads a start that windows share once, through a `PromptCache`, and from then on only each row's newest token."""
+    """Reads a start that windows share once, into its `memory`, and from then on only each row's newest token."""
 
-    def __init__(self, model: Network, parts: Any, cache: PromptCache, rows: list[Row]) -> None:
+    def __init__(self, model: Network, parts: Any, memory: Memory, rows: list[Row]) -> None:
         super().__init__(model)
         self.parts = parts
-        self.cache = cache
+        self.memory = memory
         self.rows = rows  # in the order of the batch's store
-        self.batch = cache if len(rows) == 1 else PromptCache()  # a lone row writes on where it was read
-        self.limit = max(row.longest for row in rows) if rows and not cache.fingerprint else model.block_size
+        self.is_lone = len(rows) == 1
+        self.batch = memory if self.is_lone else Memory()  # a lone row writes on where it was read
+        self.limit = max(row.longest for row in rows) if rows and not memory.fingerprint else model.block_size
 
     def allocate(self, B: int, length: int) -> Any:
         config = self.model.config
         shape = (len(self.parts.blocks), 2, B, config.head_counts[1], length, config.d_head)
         return torch.zeros(shape, dtype=choose_dtype(self.model.tok.weight), device=self.device)
 
-    def make_room(self, holder: PromptCache, B: int, length: int) -> None:
+    def make_room(self, holder: Memory, B: int, length: int) -> None:
         old = holder.store
         if old is None or old.shape[4] < length:
             holder.store = self.allocate(B, min(self.limit, length + max(256, length // 4)))
@@ -707,8 +713,8 @@ class CachedReader(Reader):
 
     @torch.inference_mode()
     def plan(self, windows: Iterable[Window], budget: int) -> Iterator[Pass]:
-        for start, family in group_by_start(windows, self.cache.ids):
-            if count_shared(self.cache.ids, family[0].ids) < start:  # its first member brings what they share
+        for start, family in group_by_start(windows, self.memory.ids):
+            if count_shared(self.memory.ids, family[0].ids) < start:  # its first member brings what they share
                 yield from self.plan_alone(family.pop(0), budget)
             yield from self.plan_family(family, start, budget)
 
@@ -720,17 +726,17 @@ class CachedReader(Reader):
                 continue
             store = self.allocate(len(group), len(group[0].ids))
             if start:
-                store[..., :start, :] = self.cache.store[..., :start, :]
+                store[..., :start, :] = self.memory.store[..., :start, :]
             yield Pass(group, start, len(group[0].ids), store)
 
     def plan_alone(self, window: Window, budget: int) -> Iterator[Pass]:
-        """In the cache itself, from where the two part. Its ids stay true, whenever this is interrupted."""
-        known = self.cache.ids
+        """In the memory itself, from where the two part. Its ids stay true, whenever this is interrupted."""
+        known = self.memory.ids
         del known[min(count_shared(known, window.ids), window.first) :]
-        self.make_room(self.cache, 1, len(window.ids))
+        self.make_room(self.memory, 1, len(window.ids))
         for start in range(len(known), len(window.ids), budget):
             end = min(start + budget, len(window.ids))
-            yield Pass([window], start, end, self.cache.store)
+            yield Pass([window], start, end, self.memory.store)
             known += window.ids[start:end]
 
     def run(self, one: Pass) -> Tensor:
@@ -746,8 +752,8 @@ class CachedReader(Reader):
             if len(unread) == len(rows):
                 return super().step(rows)
             logits = self.advance(rows)  # the store moves as one batch, so the unread go along and are then redone
-            if self.batch is self.cache:
-                self.cache.ids.append(rows[0].window[-1])
+            if self.is_lone:
+                self.memory.ids.append(rows[0].window[-1])
             if unread:
                 logits[[rows.index(row) for row in unread]] = super().step(unread)
             return logits
@@ -761,8 +767,8 @@ class CachedReader(Reader):
         self.make_room(self.batch, len(rows), max(len(row.window) for row in rows))
 
     def remember(self, one: Pass, windows: dict[Row, Window]) -> None:
-        for row, window in windows.items() if self.batch is not self.cache else ():
-            if window in one.windows:
+        for row, window in windows.items():
+            if not self.is_lone and window in one.windows:
                 read = one.store[:, :, one.windows.index(window), :, : one.end]
                 self.batch.store[:, :, self.rows.index(row), :, : one.end] = read
 
@@ -1128,22 +1134,23 @@ class TinyLM(Network):
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
         token_bytes = 4 * self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head
         budget = 256 * 2**20 // token_bytes
-        with borrow_cache(cache, self._take_fingerprint) as cache:
+        with cache._lend(self._take_fingerprint()) if cache else contextlib.nullcontext(Memory()) as memory:
             for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
-                yield from generate_tokens(self._choose_reader(cache, group, sampler), group, sampler)
+                yield from generate_tokens(self._choose_reader(memory, group, sampler), group, sampler)
 
-    def _choose_reader(self, cache: PromptCache, rows: list[Row], sampler: Sampler | None) -> Reader:
+    def _choose_reader(self, memory: Memory, rows: list[Row], sampler: Sampler | None) -> Reader:
         """Scoring has no rows and no sampler."""
         if is_customised(self):
             return Reader(self)
         is_long_batch = len(rows) > 1 and rows[0].limits.max_new_tokens >= 16
-        return CachedReader(self, bind_kernels(self, self._int8, pack=is_long_batch), cache, rows)
+        return CachedReader(self, bind_kernels(self, self._int8, pack=is_long_batch), memory, rows)
 
     def _take_fingerprint(self) -> Any:
-        """What changes with any weight: each one's product with a row that has no pattern."""
+        """What changes with any weight: each vector, and each matrix's product with a row that has no pattern."""
         tok = self.tok.weight
         with torch.no_grad(), disable_autocast(tok.device):
-            sums = torch.hstack([p @ make_probe(p.size(-1))[0].to(p) for p in self.parameters()])
+            tensors = (p.float() for _, p in self.named_parameters(remove_duplicate=False))
+            sums = torch.cat([p @ make_probe(p.size(1))[0].to(p) if p.dim() == 2 else p.flatten() for p in tensors])
         return self.config, tok.device, tok.dtype, self._int8 is None, sums.tolist()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -1760,7 +1767,7 @@ class Writer:
         self.model = model
         self.chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
         self.cache = options.pop("cache", None)
-        if self.cache is not None and not hasattr(self.cache, "fingerprint"):  # each copy of this file has its class
+        if self.cache is not None and not hasattr(self.cache, "_shelf"):  # each copy of this file has its class
             raise TypeError(f"cache must be a PromptCache(), not {self.cache!r:.60}")
 
         stops = as_list(options.pop("stop", None)) + (self.chat.stops if self.chat else [])
@@ -1958,8 +1965,17 @@ class ScoredText:
             if not (context + text).startswith(" "):
                 start = start.lstrip(" ")  # some tokenizers add one
             self.characters = len(context + text) - len(start)
-        self.windows: list[Window] = []
         self.logprobs: list[float] = []
+
+    def list_windows(self, block_size: int, stride: int) -> Iterator[Window]:
+        """Past the first, each moves on by `stride`."""
+        first = self.first
+        start = max(0, min(first + stride, len(self.ids)) - 1 - block_size)
+        while first < len(self.ids):
+            end = min(start + block_size + 1, len(self.ids))
+            yield Window(tuple(self.ids[start : end - 1]), first - 1 - start, self.ids[end - 1])
+            start += stride
+            first = end
 
     def summarise(self) -> Score:
         nats = -math.fsum(self.logprobs)
@@ -1969,31 +1985,25 @@ class ScoredText:
 
 
 def predict_texts(model: TinyLM, texts: list[ScoredText], stride: int, progress: Progress | None) -> None:
-    """Fill in the log-probability of each token that counts. Past the first window, each moves on by `stride`."""
-    for text in texts:
-        first = text.first
-        start = max(0, min(first + stride, len(text.ids)) - 1 - model.block_size)
-        while first < len(text.ids):
-            end = min(start + model.block_size + 1, len(text.ids))
-            text.windows.append(Window(tuple(text.ids[start : end - 1]), first - 1 - start, text.ids[end - 1]))
-            start += stride
-            first = end
-
-    logprobs: dict[Window, list[float]] = {window: [] for text in texts for window in text.windows}
-    reader = model._choose_reader(PromptCache(), [], None)
+    """Fill in the log-probability of each token that counts, from about a million tokens of windows at a time."""
+    reader = model._choose_reader(Memory(), [], None)
     done = 0
-    total = sum(len(window.ids) - window.first for window in logprobs)
-    for one in reader.plan(logprobs, min(CHUNK, 2**24 // model.vocab_size + 1)):  # 64 MB of logits
-        wanted = dict(zip(one.windows, one.list_wanted(), strict=True))
-        targets = [token for w, own in wanted.items() for token in (*w.ids[1:], w.last_target)[own.start : own.stop]]
-        found = iter(reader.score(one, targets))
-        for window, own in wanted.items():
-            logprobs[window] += itertools.islice(found, len(own))
-        done += len(targets)
-        if progress and targets:
-            progress(done, total)
-    for text in texts:
-        text.logprobs = [logprob for window in text.windows for logprob in logprobs[window]]
+    total = sum(len(text.ids) - text.first for text in texts)
+    waiting = ((text, window) for text in texts for window in text.list_windows(model.block_size, stride))
+    while taken := list(itertools.islice(waiting, 2**20 // model.block_size + 64)):
+        counts = collections.Counter(window for _, window in taken)
+        logprobs: dict[Window, list[float]] = {window: [] for window in counts}
+        for one in reader.plan(counts, min(CHUNK, 2**24 // model.vocab_size + 1)):  # 64 MB of logits
+            wanted = list(zip(one.windows, one.list_wanted(), strict=True))
+            targets = [token for w, own in wanted for token in (*w.ids[1:], w.last_target)[own.start : own.stop]]
+            found = iter(reader.score(one, targets))
+            for window, own in wanted:
+                logprobs[window] += itertools.islice(found, len(own))
+                done += len(own) * counts[window]
+            if progress and targets:
+                progress(done, total)
+        for text, window in taken:
+            text.logprobs += logprobs[window]
 
 
 def find_boundary(tokenizer: Tokenizer, ids: list[int], known: list[int]) -> tuple[int, bool]:

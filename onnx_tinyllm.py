@@ -34,6 +34,7 @@ from modeling_tinyllm import (
     CachedReader,
     Completion,
     Config,
+    Memory,
     Parts,
     Pass,
     PromptCache,
@@ -478,8 +479,8 @@ class Run:
 
 
 class OnnxReader(CachedReader):
-    def __init__(self, model: Any, sessions: list[Session], cache: PromptCache, rows: list[Row]) -> None:
-        super().__init__(model, None, cache, rows)
+    def __init__(self, model: Any, sessions: list[Session], memory: Memory, rows: list[Row]) -> None:
+        super().__init__(model, None, memory, rows)
         self.session = sessions[0]  # for whole windows
         self.stepper = sessions[-1]  # for one token a row
         self.runs: dict[Any, Run] = {}
@@ -493,6 +494,10 @@ class OnnxReader(CachedReader):
         if start < WORTH_SHARING:
             return super().plan_family(family, 0, budget)
         return (one for window in family for one in self.plan_alone(window, budget))
+
+    def plan_alone(self, window: Window, budget: int) -> Iterator[Pass]:
+        """The attention kernel holds all heads' scores at once: here up to 128 MB."""
+        return super().plan_alone(window, min(budget, 2**25 // (self.model.config.n_head * len(window.ids)) + 1))
 
     def read(self, one: Pass, targets: Any = ()) -> Run:
         ids, keep = map(Tensor.numpy, one.make_inputs(self.device))
@@ -522,8 +527,8 @@ class DraftedReader(OnnxReader):
     """For one row. The int8 graph guesses the next tokens, with a copy of the random generator, and one float32 run
     checks them all for little more than the cost of one. The loop sees only float32 logits, so no token changes."""
 
-    def __init__(self, model: Any, sessions: list[Session], cache: PromptCache, row: Row, sampler: Sampler) -> None:
-        super().__init__(model, sessions, cache, [row])
+    def __init__(self, model: Any, sessions: list[Session], memory: Memory, row: Row, sampler: Sampler) -> None:
+        super().__init__(model, sessions, memory, [row])
         self.generator = sampler.generator or torch.default_generator
         self.guesser: Any = dataclasses.replace(sampler, generator=torch.Generator(), details=False)
         self.ahead: list[tuple[int, int, Tensor]] = []  # a window's length, its last token, and the logits after it
@@ -620,16 +625,16 @@ class TinyLM(modeling_tinyllm.TinyLM):
     def _run(self, rows: list[Row], sampler: Sampler, cache: PromptCache | None = None) -> Iterator[tuple[Row, int]]:
         return super()._run(rows, NumpySampler(**vars(sampler)) if self.tok.weight.is_cpu else sampler, cache)
 
-    def _choose_reader(self, cache: PromptCache, rows: list[Row], sampler: Sampler | None) -> Reader:
+    def _choose_reader(self, memory: Memory, rows: list[Row], sampler: Sampler | None) -> Reader:
         if not self._suits_runtime():
-            return super()._choose_reader(cache, rows, sampler)
+            return super()._choose_reader(memory, rows, sampler)
         if self._int8 is not None:  # the kernel follows the CPU and never the batch, so that a row's result is its own
             stepper = "int8 by block" if rows and has_vnni() else "int8 by row"
-            return OnnxReader(self, self._prepare_sessions("int8 by row", stepper), cache, rows)
+            return OnnxReader(self, self._prepare_sessions("int8 by row", stepper), memory, rows)
         is_one_long_row = len(rows) == 1 and rows[0].limits.max_new_tokens >= 16
         if sampler and is_one_long_row and is_large(self) and getattr(sampler.generator, "device", CPU) == CPU:
-            return DraftedReader(self, self._prepare_sessions("float32", "int8 by block"), cache, rows[0], sampler)
-        return OnnxReader(self, self._prepare_sessions("float32"), cache, rows)
+            return DraftedReader(self, self._prepare_sessions("float32", "int8 by block"), memory, rows[0], sampler)
+        return OnnxReader(self, self._prepare_sessions("float32"), memory, rows)
 
     def _take_fingerprint(self) -> Any:
         return (take_fingerprint(self), self._int8 is None) if self._suits_runtime() else super()._take_fingerprint()

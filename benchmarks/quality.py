@@ -9,7 +9,7 @@ import math
 from statistics import fmean
 
 import onnx_tinyllm
-from modeling_tinyllm import Limits, PromptCache, Row, Sampler, TinyLM, read_text, require_tokenizer
+from modeling_tinyllm import Limits, Memory, Row, Sampler, TinyLM, read_text, require_tokenizer
 
 END = "<|endoftext|>"
 
@@ -19,7 +19,7 @@ def token_by_token(model: TinyLM, documents: list[list[int]]) -> list[float]:
     logprobs = []
     for ids in documents:
         row = Row(ids[:1], Limits(model.block_size, 1, len(ids)))
-        step = model._choose_reader(PromptCache(), [row], Sampler()).step
+        step = model._choose_reader(Memory(), [row], Sampler()).step
         for token in ids[1:]:
             logprobs.append(float(step([row])[0].log_softmax(0)[token]))
             row.append(token)

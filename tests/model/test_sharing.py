@@ -104,6 +104,27 @@ def test_a_cache_never_serves_other_weights(change):
     assert count >= len(STORY) or change in ("the precision", "a hook")  # which leave the add-on's runs
 
 
+def test_a_cache_notices_one_gain_in_half_precision():
+    model, cache = build().bfloat16(), PromptCache()
+    for gain in model.blocks.layers[0].norm1.weight.data:
+        gain.mul_(1.05)
+        assert count_reads(model, lambda: model.complete(STORY, 1, cache=cache))[0] == len(STORY)
+
+
+def test_a_changed_model_with_any_parameters_takes_a_cache():
+    model = build()
+    model.extras = torch.nn.ParameterList([torch.ones(()), torch.ones(2, 3, 4)])
+    model.blocks.register_forward_hook(lambda *args: None)
+    assert model.complete(STORY, 5, temperature=0, cache=PromptCache()) == write_plainly(model, STORY, 5)
+
+
+def test_an_abandoned_stream_does_not_keep_the_cache_from_others():
+    model, cache = build(), PromptCache()
+    next(stream := model.stream(STORY, 9, cache=cache))
+    assert [count_reads(model, lambda: model.complete(STORY, 1, cache=cache))[0] for _ in range(2)] == [100, 1]
+    stream.close()
+
+
 def test_streams_and_threads_can_share_a_cache():
     model, cache = build(), PromptCache()
     prompts = [STORY[:50] + str(n) for n in range(6)]
@@ -180,8 +201,21 @@ def test_any_tree_of_texts_gives_what_each_gives_alone(seed, monkeypatch):
 def test_a_long_window_takes_little_memory(work):
     setup = f"""
 from {TinyLM.__module__} import TinyLM, Tokenizer
-model = TinyLM(49152, 32, 8, 1, 64, 8192, positions="rope").eval()
+model = TinyLM(49152, 64, 32, 1, 64, 8192, positions="rope").eval()
 model.tokenizer = Tokenizer.from_text("".join(chr(0x20000 + i) for i in range(49152)))
 text = chr(0x20000) * 8192
 model.score(text[:9])"""
     assert peak_growth(setup, work) < 300e6
+
+
+def test_a_short_stride_does_not_hold_every_window_at_once():
+    setup = f"""
+from {TinyLM.__module__} import TinyLM, Tokenizer
+import contextlib
+model = TinyLM(2, 16, 2, 1, 16, 1024).eval()
+model.tokenizer = Tokenizer.from_text("ab")
+model.score("ab")"""
+    work = (
+        "with contextlib.suppress(ZeroDivisionError): model.score('ab' * 50_000, stride=1, progress=lambda *_: 1 / 0)"
+    )
+    assert peak_growth(setup, work) < 100e6
