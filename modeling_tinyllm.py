@@ -18,6 +18,7 @@ In shapes, B counts rows and T tokens.
 """
 
 import argparse
+import array
 import bisect
 import collections
 import contextlib
@@ -702,7 +703,8 @@ class CachedReader(Reader):
     def allocate(self, B: int, length: int) -> Any:
         config = self.model.config
         shape = (len(self.parts.blocks), 2, B, config.head_counts[1], length, config.d_head)
-        return torch.zeros(shape, dtype=choose_dtype(self.model.tok.weight), device=self.device)
+        with torch.inference_mode(False):  # or it could be written to only in that mode
+            return torch.zeros(shape, dtype=choose_dtype(self.model.tok.weight), device=self.device)
 
     def make_room(self, holder: Memory, B: int, length: int) -> None:
         old = holder.store
@@ -711,7 +713,6 @@ class CachedReader(Reader):
             if old is not None:
                 holder.store[..., : old.shape[4], :] = old[:, :, :B]
 
-    @torch.inference_mode()
     def plan(self, windows: Iterable[Window], budget: int) -> Iterator[Pass]:
         for start, family in group_by_start(windows, self.memory.ids):
             if count_shared(self.memory.ids, family[0].ids) < start:  # its first member brings what they share
@@ -742,29 +743,34 @@ class CachedReader(Reader):
     def run(self, one: Pass) -> Tensor:
         ids, keep = one.make_inputs(self.device)
         positions = torch.arange(one.start, one.end, device=self.device).expand_as(ids)
+        return self.compute(ids, positions, one.store, one.end, keep)
+
+    def compute(self, ids: Tensor, positions: Tensor, store: Tensor, length: int, keep: Any = None) -> Tensor:
         with torch.inference_mode(), disable_autocast(self.device):
-            return TorchBackend(self.parts, positions, Cache(one.store, positions, one.end), keep).run(ids)
+            return TorchBackend(self.parts, positions, Cache(store, positions, length), keep).run(ids)
 
     def step(self, rows: list[Row]) -> Tensor:
-        with torch.inference_mode(), disable_autocast(self.device):
-            self.follow(rows)
-            unread = [row for row in rows if not row.is_cached]
-            if len(unread) == len(rows):
-                return super().step(rows)
-            logits = self.advance(rows)  # the store moves as one batch, so the unread go along and are then redone
-            if self.is_lone:
-                self.memory.ids.append(rows[0].window[-1])
-            if unread:
+        self.follow(rows)
+        unread = [row for row in rows if not row.is_cached]
+        if len(unread) == len(rows):
+            return super().step(rows)
+        logits = self.advance(rows)  # the store moves as one batch, so the unread go along and are then redone
+        if self.is_lone:
+            self.memory.ids.append(rows[0].window[-1])
+        if unread:
+            with torch.inference_mode():
                 logits[[rows.index(row) for row in unread]] = super().step(unread)
-            return logits
+        return logits
 
     def follow(self, rows: list[Row]) -> None:
         """Keep only these rows, in this order, with room for their windows."""
-        for place, row in enumerate(rows):
-            if row is not self.rows[place]:
-                self.batch.store[:, :, place] = self.batch.store[:, :, self.rows.index(row)]
-        self.rows = list(rows)
-        self.make_room(self.batch, len(rows), max(len(row.window) for row in rows))
+        length = max([len(row.window) for row in rows])
+        if rows != self.rows:
+            for place, row in enumerate(rows):
+                if row is not self.rows[place]:
+                    self.batch.store[:, :, place, :, :length] = self.batch.store[:, :, self.rows.index(row), :, :length]
+            self.rows = list(rows)
+        self.make_room(self.batch, len(rows), length)
 
     def remember(self, one: Pass, windows: dict[Row, Window]) -> None:
         for row, window in windows.items():
@@ -775,7 +781,7 @@ class CachedReader(Reader):
     def advance(self, rows: list[Row]) -> Tensor:
         places = [[len(row.window) - 1] for row in rows]
         ids, positions = torch.tensor([[row.window[-1:] for row in rows], places], device=self.device)  # in one copy
-        return TorchBackend(self.parts, positions, Cache(self.batch.store, positions, max(places)[0] + 1)).run(ids)
+        return self.compute(ids, positions, self.batch.store, max(places)[0] + 1)
 
 
 def group_by_start(windows: Iterable[Window], known: list[int]) -> Iterator[tuple[int, list[Window]]]:
@@ -835,17 +841,20 @@ class Sampler:
             logits = self.take(given.float() if given.element_size() < 4 else given)
             shifted = logits - self.library.amax(logits, 1)[:, None] if self.details else None
             self.ban_and_penalise(logits, rows)
-            scores, tokens = self.race(logits, given.device, alone) if self.temperature > 1e-6 else (logits, None)
-            if math.isnan(scores.max()):
-                raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
-            picks = scores.argmax(1)[:, None]
-            if tokens is not None:
-                picks = self.gather(tokens, picks)
+            tokens = self.choose(logits, given.device, alone)
             if shifted is not None:
-                totals = self.library.exp(shifted).sum(1).tolist()
-                for row, (logit,), total in zip(rows, self.gather(shifted, picks).tolist(), totals, strict=True):
+                chosen = shifted[list(range(len(rows))), tokens].tolist()
+                totals = self.library.exp(shifted, out=shifted).sum(1).tolist()
+                for row, logit, total in zip(rows, chosen, totals, strict=True):
                     row.logprobs.append(logit - math.log(total))
-            return [token for (token,) in picks.tolist()]
+            return tokens
+
+    def choose(self, logits: Any, device: torch.device, alone: bool) -> list[int]:
+        scores, tokens = self.race(logits, device, alone) if self.temperature > 1e-6 else (logits, None)
+        if math.isnan(scores.max()):
+            raise ValueError("the model's logits are NaN: its weights are broken, or overflow in this precision")
+        picks = scores.argmax(1)
+        return (picks if tokens is None else self.gather(tokens, picks[:, None])[:, 0]).tolist()
 
     def ban_and_penalise(self, logits: Any, rows: list[Row]) -> None:
         if self.banned is not None:
@@ -855,7 +864,7 @@ class Sampler:
                 logits[place, self.take(self.banned_first.pop(row))] = -math.inf
         if (penalty := self.repetition_penalty) != 1:
             places = [place * logits.shape[1] + token for place, row in enumerate(rows) for token in row.seen]
-            seen = self.take(torch.tensor(places, device="cpu"))
+            seen = self.library.frombuffer(array.array("q", places), dtype=self.library.int64)
             flat = logits.reshape(-1)
             old = flat[seen]
             flat[seen] = self.library.where(old < 0, old * penalty, old / penalty)
@@ -887,7 +896,7 @@ class Sampler:
     def shortlist(self, logits: Any, k: int) -> tuple[Any, Any]:
         """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
         top, tokens = self.find_top(logits, k + 1)
-        if all(last != runner_up for last, runner_up in top[:, k - 1 :].tolist()):
+        if (top[:, k - 1] != top[:, k]).all():
             top[:, k] = -math.inf
             return top, tokens
         top, tokens = self.find_top(logits, logits.shape[1])

@@ -16,6 +16,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import math
 import os
 import platform
 import sys
@@ -49,6 +50,7 @@ from modeling_tinyllm import (
     check_range,
     get_weight_and_bias,
     is_customised,
+    is_noise_a_logarithm,
     main,
     make_rotation,
 )
@@ -66,6 +68,8 @@ __all__ = ["Completion", "Config", "PromptCache", "Score", "TinyLM", "Tokenizer"
 Array = np.ndarray
 CPU = torch.device("cpu")
 GUESSES = 7  # tokens that a draft runs ahead
+SMALL = 4_000_000  # weights: with fewer, int8 gains little in a step
+LARGE = 8_000_000  # with more, a step is bound by reading them
 
 # ==== 1. The network as a graph ====
 
@@ -284,14 +288,15 @@ class FastGraph(Graph):
         elif any(module is block.out for block in self.parts.blocks):
             weight = self.pad_heads(weight.T).T
 
-        if self.precision == "float32":
+        is_down = any(module is block.down for block in self.parts.blocks)  # its huge inputs differ from token to token
+        if self.precision == "float32" or (self.precision == "int8 by row" and is_down and module in self.uneven):
             y = self.op("com.microsoft.FusedMatMul", x, weight, transB=1)
         elif module in self.uneven:
-            y = self.int8_with_care(weight, x, self.inputs_seen[module], 16 if module is self.parts.head else 0)
+            y = self.int8_with_care(weight, x, self.inputs_seen[module], module is self.parts.head)
         elif self.precision == "int8 by row":
             y = self.int8_by_row(weight, x)
         else:
-            y = self.int8_by_block(weight, x, 128)
+            y = self.int8_by_block(weight, x, max(64, math.gcd(weight.shape[1], 256)))
         return y + bias if bias.any() else y
 
     def pad_heads(self, rows: Array) -> Array:
@@ -323,14 +328,16 @@ class FastGraph(Graph):
         sizes = {"K": inputs, "N": outputs, "block_size": size}
         return self.op("com.microsoft.MatMulNBits", x, values, scales, bits=8, accuracy_level=4, **sizes)
 
-    def int8_with_care(self, weight: Array, x: Value, sizes: Array, in_float: int) -> Value:
+    def int8_with_care(self, weight: Array, x: Value, sizes: Array, is_head: bool) -> Value:
         """For inputs of which a few dwarf the rest. Half of that goes into the weights; the largest may stay float."""
         usual = np.sqrt(np.square(sizes / (sizes.mean(1, keepdims=True) + 1e-30)).mean(0))
         shift = np.sqrt(usual.clip(max(np.median(usual), 0.1)) / np.linalg.norm(weight, axis=0).clip(1e-6))
-        largest = np.argsort(-usual)[:in_float]
+        is_by_row = self.precision == "int8 by row"
+        largest = np.argsort(-usual)[: 16 if is_head or is_by_row else 0]
         is_rest = ~np.isin(np.arange(len(usual)), largest)
-        y = self.int8_by_block(weight * (shift * is_rest), self.op("Mul", x, is_rest / shift), 64)
-        return y + self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T) if in_float else y
+        rest = (weight * (shift * is_rest), self.op("Mul", x, is_rest / shift))
+        y = self.int8_by_row(*rest) if is_by_row else self.int8_by_block(*rest, 64)
+        return y + self.op("MatMul", self.op("Gather", x, largest, axis=2), weight[:, largest].T) if len(largest) else y
 
 
 def find_uneven(inputs_seen: dict[nn.Module, Array]) -> set[nn.Module]:
@@ -378,15 +385,15 @@ def quantize(weight: Array, top: int) -> tuple[Array, Array]:
     return values, scales
 
 
-@functools.cache
-def has_vnni() -> bool:
-    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(features.get("avx512_vnni"))
+def count_weights(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
-def is_large(model: Any) -> bool:
-    """Whether a step is bound by reading the weights."""
-    return sum(parameter.numel() for parameter in model.parameters()) > 8_000_000
+def choose_stepper(model: Any, B: int) -> str:
+    """The fastest precision for one token a row, where int8 is allowed. Scoring has no rows."""
+    if B and count_weights(model) < SMALL:
+        return "float32"
+    return "int8 by block" if B in (1, 2) else "int8 by row"
 
 
 class Process:
@@ -427,7 +434,8 @@ class Session:
         settings.log_severity_level = 3
         settings.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         # A thread that waits for work spins, against those of other sessions. A small model has no time to wake one.
-        settings.add_session_config_entry("session.intra_op.spin_duration_us", "100" if is_large(model) else "1000")
+        spin = "100" if count_weights(model) > LARGE else "1000"
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", spin)
         source = graph.make_proto(large).SerializeToString()
         self.runtime = onnxruntime.InferenceSession(source, settings, ["CPUExecutionProvider"])
         Process.runtimes.add(self.runtime)
@@ -569,13 +577,40 @@ class NumpySampler(Sampler):
 
     @staticmethod
     def gather(values: Array, columns: Array) -> Array:
-        return values.take(columns) if len(values) == 1 else values[np.arange(len(values))[:, None], columns]
+        return values.take(columns + np.arange(0, values.size, values.shape[1])[:, None])
 
     def find_top(self, values: Array, k: int) -> tuple[Array, Array]:
-        tokens = values.argpartition(-k, 1)[:, -k:]
+        B, size = values.shape
+        depth = math.isqrt(size // k)
+        if B * size < 2**14 or depth < 10:
+            tokens = values.argpartition(-k, 1)[:, -k:]
+        else:  # folded into columns, the k best lie in the k columns with the best maxima, or in what is left over
+            width = size // depth
+            columns = values[:, : depth * width].reshape(B, depth, width).max(1).argpartition(-k, 1)[:, -k:]
+            tokens = (columns[:, None] + width * np.arange(depth)[:, None]).reshape(B, -1)
+            tokens = np.hstack([tokens, np.arange(depth * width, size)[None].repeat(B, 0)])
+            tokens = self.gather(tokens, self.gather(values, tokens).argpartition(-k, 1)[:, -k:])
         top = self.gather(values, tokens)
         order = top.argsort(1)[:, ::-1]
         return self.gather(top, order), self.gather(tokens, order)
+
+    def choose(self, logits: Array, device: torch.device, alone: bool) -> list[int]:
+        """For one prompt and a short top-k alone, Python runs the race in less time than NumPy's calls take."""
+        k = self.top_k or 0
+        is_plain = alone and 0 < k < min(100, logits.size) and self.top_p is None and not self.min_p
+        is_uniform = getattr(self.generator, "device", CPU) == CPU and is_noise_a_logarithm()
+        if not (is_plain and is_uniform and self.temperature > 1e-6):
+            return super().choose(logits, device, alone)
+        row = logits[0]
+        top = np.partition(row, -k)[-k:].tolist()
+        if not math.isfinite(sum(top)):
+            return super().choose(logits, device, alone)
+        tokens = (row >= top[0]).nonzero()[0]
+        uniform = torch.rand(len(row), dtype=torch.float64, device=CPU, generator=self.generator).numpy()
+        best = max(top)
+        pairs = zip(row[tokens].tolist(), uniform[tokens].tolist(), strict=True)
+        scores = [math.exp((logit - best) / self.temperature) / (1e-300 - math.log1p(-u)) for logit, u in pairs]
+        return [int(tokens[scores.index(max(scores))])]
 
 
 # ==== 4. TinyLM ====
@@ -609,9 +644,9 @@ class TinyLM(modeling_tinyllm.TinyLM):
     def _suits_runtime(self) -> bool:
         return self.tok.weight.is_cpu and self.tok.weight.dtype != torch.float64 and not is_customised(self)
 
-    def _prepare_sessions(self, *precisions: str) -> list[Session]:
+    def _prepare_sessions(self, memory: Memory, *precisions: str) -> list[Session]:
         """A session for each precision, made anew if a weight has changed."""
-        marks = take_fingerprint(self)
+        marks = memory.fingerprint[0] if memory.fingerprint else take_fingerprint(self)
         with Process.building:
             if marks != self._sessions[0]:
                 self._sessions = (marks, {})
@@ -628,13 +663,15 @@ class TinyLM(modeling_tinyllm.TinyLM):
     def _choose_reader(self, memory: Memory, rows: list[Row], sampler: Sampler | None) -> Reader:
         if not self._suits_runtime():
             return super()._choose_reader(memory, rows, sampler)
-        if self._int8 is not None:  # the kernel follows the CPU and never the batch, so that a row's result is its own
-            stepper = "int8 by block" if rows and has_vnni() else "int8 by row"
-            return OnnxReader(self, self._prepare_sessions("int8 by row", stepper), memory, rows)
-        is_one_long_row = len(rows) == 1 and rows[0].limits.max_new_tokens >= 16
-        if sampler and is_one_long_row and is_large(self) and getattr(sampler.generator, "device", CPU) == CPU:
-            return DraftedReader(self, self._prepare_sessions("float32", "int8 by block"), memory, rows[0], sampler)
-        return OnnxReader(self, self._prepare_sessions("float32"), memory, rows)
+        if self._int8 is not None:
+            sessions = self._prepare_sessions(memory, "int8 by row", choose_stepper(self, len(rows)))
+            return OnnxReader(self, sessions, memory, rows)
+        repays_a_draft = len(rows) == 1 and rows[0].limits.max_new_tokens >= 16 and count_weights(self) > LARGE
+        if sampler and repays_a_draft and getattr(sampler.generator, "device", CPU) == CPU:
+            return DraftedReader(
+                self, self._prepare_sessions(memory, "float32", "int8 by block"), memory, rows[0], sampler
+            )
+        return OnnxReader(self, self._prepare_sessions(memory, "float32"), memory, rows)
 
     def _take_fingerprint(self) -> Any:
         return (take_fingerprint(self), self._int8 is None) if self._suits_runtime() else super()._take_fingerprint()

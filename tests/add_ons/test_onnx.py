@@ -87,6 +87,25 @@ def test_a_draft_that_guesses_wrong_changes_no_token(tmp_path, tokenizer, monkey
     assert fast.generate(IDS, 30, generator=seeded(1)).equal(plain.generate(IDS, 30, generator=seeded(1)))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_top_of_a_large_vocabulary_is_torchs(seed):
+    draw = random.Random(seed)
+    values = torch.randn(draw.choice([1, 5]), draw.randrange(4000, 60_000), generator=seeded(seed))
+    values[:, -1] = 9  # which folding may leave over
+    k = draw.choice([1, 2, 41, 300])
+    top, tokens = onnx_tinyllm.NumpySampler().find_top(values.numpy(), k)
+    assert top.tolist() == values.topk(k).values.tolist() == values.gather(1, torch.tensor(tokens.copy())).tolist()
+
+
+def test_each_int8_kernel_of_a_large_model_steps_near_float32(tmp_path, tokenizer):
+    fast, plain = twins(tmp_path, tokenizer, "int8", **LARGE)
+    for rows in (1, 5):
+        found = fast.complete([TEXT[:20]] * rows, 8, seed=1, details=True)[-1]
+        ids = torch.tensor([tokenizer.encode(TEXT[:20]) + found.ids])
+        exact = plain(ids)[0, -len(found.ids) - 1 : -1].log_softmax(1).gather(1, torch.tensor(found.ids)[:, None])
+        assert 1e-5 < (torch.tensor(found.logprobs) - exact[:, 0]).abs().mean() < 0.25
+
+
 EDITS = {
     "one number": lambda w: w[700, 3].add_(9),
     "two columns swapped": lambda w: w.copy_(w[:, [2, 1, 0, *range(3, 512)]]),
@@ -105,7 +124,7 @@ def test_no_copy_is_ever_stale(tmp_path, tokenizer, edit, quantize):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_int8_is_near_float32_and_a_row_does_not_depend_on_its_batch(tmp_path, tokenizer, architecture):
+def test_int8_is_near_float32_and_a_small_models_row_does_not_depend_on_its_batch(tmp_path, tokenizer, architecture):
     fast, plain = twins(tmp_path, tokenizer, "int8", **WIDE | ARCHITECTURES[architecture])
     assert 1e-5 < abs(fast.score(TEXT).loss - plain.score(TEXT).loss) < 0.02
     texts = [TEXT[n : n + 10 + n] for n in range(0, 20, 2)]

@@ -215,7 +215,5 @@ import contextlib
 model = TinyLM(2, 16, 2, 1, 16, 1024).eval()
 model.tokenizer = Tokenizer.from_text("ab")
 model.score("ab")"""
-    work = (
-        "with contextlib.suppress(ZeroDivisionError): model.score('ab' * 50_000, stride=1, progress=lambda *_: 1 / 0)"
-    )
+    work = "with contextlib.suppress(ArithmeticError): model.score('ab' * 50_000, stride=1, progress=lambda *_: 1 / 0)"
     assert peak_growth(setup, work) < 100e6
