@@ -413,6 +413,9 @@ class Backend:
         x = self.embed(ids)  # (B, T, d_model)
         for layer, block in enumerate(self.parts.blocks):
             x = self.run_block(layer, block, x)
+        return self.run_head(x)
+
+    def run_head(self, x: Any) -> Any:
         if self.config.final_norm != "none":
             x = self.norm(self.parts.norm, x)
         logits = self.linear(self.parts.head, x)  # (B, T, vocab_size)

@@ -1,12 +1,19 @@
 """The command line: a flag for each keyword of `export`."""
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
 
 from modeling_tinyllm import ACTIVATIONS, MOST_PADDING, __version__, run_command
 
 from .options import DTYPES, FLOATS, SCALES, name_options_as_flags
 from .pipeline import export
+from .progress import listen_to_steps
+
+PATIENCE = 3.0  # seconds
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -38,11 +45,36 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextlib.contextmanager
+def show_progress() -> Iterator[None]:
+    """Once the work has taken a while, each step is named on stderr, and again while it lasts."""
+    started = time.monotonic()
+    steps = ["starting"]
+    done = threading.Event()
+
+    def watch() -> None:
+        shown, shown_at = "", started
+        while not done.wait(PATIENCE / 10 if shown else PATIENCE):
+            if steps[-1] != shown or time.monotonic() - shown_at > 5 * PATIENCE:
+                shown, shown_at = steps[-1], time.monotonic()
+                print(f"{shown_at - started:4.0f} s  {shown}", file=sys.stderr)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        with listen_to_steps(steps.append):
+            yield
+    finally:
+        done.set()
+        watcher.join()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(make_parser().parse_args(argv))
 
     def command() -> None:
-        with name_options_as_flags():
-            print(export(**arguments))
+        with name_options_as_flags(), show_progress():
+            report = export(**arguments)
+        print(report)
 
     return run_command(command)

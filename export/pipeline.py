@@ -17,6 +17,7 @@ from .found import Found
 from .generation import carry_generation
 from .live import examine_module
 from .options import AnyPath, Options, choose_format, name_option, name_tokenizer_options
+from .progress import announce
 from .proof import Proof
 from .report import Report, describe_shape
 from .targets import Destination, choose_destination, choose_targets, write_card
@@ -73,8 +74,10 @@ def find_model(source: Any, out: Path, options: Options, default_device: torch.d
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
     check_unused(options, ("logits",), "a live model")
+    announce(f"reading {source}")
     checkpoint = read_source(fetch_source(source), options.trust_checkpoint)
     destination = choose_destination(out, checkpoint.files, options)
+    announce("converting the weights and the tokenizer")
     return interpret_checkpoint(checkpoint, options), destination
 
 
@@ -101,12 +104,15 @@ def publish(found: Found, destination: Destination, options: Options) -> Report:
     model = found.model
     targets = choose_targets(destination, carry_generation(found.generation, model, options), options)
     for target in targets:
+        announce(f"preparing {target.title}")
         target.check_support(model)
     proof = Proof({})
     with destination.stage() as stage:
         for target in targets:
+            announce(f"writing {target.title}")
             target.write(model, stage)
         for target in targets:
+            announce(f"checking {target.title}")
             proof = proof.join(target.check(stage, model, found.evidence))
         about_card = write_card(stage, destination, model, targets, proof, options.license)
         files = list_files(stage)

@@ -71,3 +71,9 @@ class Exporter:
 @pytest.fixture
 def export(tmp_path, capsys):
     return Exporter(tmp_path, capsys)
+
+
+@pytest.fixture(autouse=True)
+def no_progress(monkeypatch):
+    """What the export command prints must not depend on this machine's speed."""
+    monkeypatch.setattr("export.cli.PATIENCE", 3600)

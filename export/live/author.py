@@ -81,8 +81,9 @@ class Author:
     def running(self, ids: Tensor) -> Iterator[tuple[Plainly, InFloat32]]:
         widening = InFloat32(next(self.model.parameters()))
         precision = widening if self.in_float32 else contextlib.nullcontext()
+        device = contextlib.nullcontext() if self.default_device == CPU else self.default_device
         try:
-            with self.default_device, precision, Plainly() as mode:
+            with device, precision, Plainly() as mode:
                 yield mode, widening
         except Exception as error:  # the author's code may fail in any way
             given = f"ids of the shape {tuple(ids.shape)}, up to {int(ids.max())},"

@@ -1,5 +1,6 @@
 """Compare a TinyLM with the author's forward on one input, and say where the two first differ."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling_tinyllm import TinyLM, TorchBackend, attend, bind_kernels
+from modeling_tinyllm import TinyLM, attend
 
+from ..narrow import NarrowBackend, is_long
 from ..proof import ROUNDING, Sample
+from .abreast import run_abreast
 from .attention import Mix, check_causal, turn
 from .author import Author
-from .refusal import Refusal
+from .refusal import ForwardFails, NoLogits, Refusal
 from .roles import TracedRecipe
 from .stages import ROLES, find_stages, measure_gap
 
@@ -31,11 +34,11 @@ class Comparison:
         return bool((self.errors <= self.tolerance).all())
 
 
-class Alike(TorchBackend):
+class Alike(NarrowBackend):
     """Ours on one row, with their rotary positions if those are given, and with no attention paid to some places."""
 
-    def __init__(self, pair: "Pair", T: int, unseen: Tensor | None, keep: slice) -> None:
-        super().__init__(bind_kernels(pair.model), torch.arange(T)[None])
+    def __init__(self, pair: "Pair", T: int, unseen: Tensor | None, keep: slice, columns: Any = slice(None)) -> None:
+        super().__init__(pair.model, T, columns)
         self.mask = None if unseen is None else (torch.ones(T, T).tril().bool() & ~unseen)
         self.wanted = keep
         if pair.rounded_turns is not None:
@@ -44,10 +47,17 @@ class Alike(TorchBackend):
             self.rotate = functools.partial(rotate, turns=pair.rounded_turns)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, self.mask)
+        return super().attend(layer, q, k, v) if self.mask is None else attend(q, k, v, self.mask)
 
     def linear(self, kernel: Any, x: Tensor) -> Tensor:
         return kernel(x[self.wanted] if kernel is self.parts.head else x)
+
+
+def choose_columns(positions: int, vocab_size: int) -> Any:
+    if positions * vocab_size <= MOST_LOGITS:
+        return slice(None)
+    order = torch.randperm(vocab_size, generator=torch.Generator().manual_seed(positions))
+    return order[: MOST_LOGITS // positions].sort().values
 
 
 def turn_keeping_length(x: Tensor, turns: Tensor) -> Tensor:
@@ -67,19 +77,36 @@ class Pair:
     rounded_turns: Tensor | None  # their rotary positions, where those are not exact
 
     def compare(self, ids: Tensor) -> Comparison:
+        """If a long row differs, it is run again plainly, so that no shortcut can be the cause."""
         ids = torch.atleast_2d(ids)
+        if is_long(ids, self.model):
+            with contextlib.suppress(ForwardFails, NoLogits):
+                if (comparison := self.compare_long(ids)).agrees:
+                    return comparison
         theirs, positions = self.author.logits(ids, self.table)
-        columns: Any = slice(None)
-        if theirs.numel() > MOST_LOGITS:
-            order = torch.randperm(theirs.size(1), generator=torch.Generator().manual_seed(len(theirs)))
-            columns = order[: MOST_LOGITS // len(theirs)].sort().values
+        columns = choose_columns(*theirs.shape)
         theirs = theirs[:, columns].contiguous()
         ours = alike = self.model(ids)[:, positions, columns]
         if self.rounded_turns is not None:
             alike = torch.stack([self.run(row)[positions, columns] for row in ids])
+        return self.judge(Sample(ids, positions, columns, theirs, ours), alike)
 
+    def compare_long(self, ids: Tensor) -> Comparison:
+        T = ids.size(1)
+        columns = torch.arange(self.model.vocab_size)[choose_columns(T, self.model.vocab_size)]
+        (theirs, positions), found = run_abreast(
+            self.author, self.table, Alike(self, T, None, slice(None), columns), ids
+        )
+        ours = alike = found[None, positions]
+        if self.rounded_turns is not None:
+            ours = NarrowBackend(self.model, T, columns).run(ids)[None, positions]
+        return self.judge(Sample(ids, positions, columns, theirs, ours), alike)
+
+    def judge(self, sample: Sample, alike: Tensor) -> Comparison:
+        """`alike` is ours with their rotary positions."""
+        ours = sample.ours
         B, T, _ = ours.shape
-        theirs = theirs.view(B, T, -1)
+        theirs = sample.logits.view(B, T, -1)
         errors = measure_distances(theirs, alike)
         if (
             B > 1
@@ -89,10 +116,10 @@ class Pair:
             theirs = time_first
             errors = other
         span = 256 if self.rounded_turns is None else 16  # float32 rounds rotary angles too, and measured ones more
-        reach = 1 + ids.size(1) / span if self.model.pos is None else 1
+        reach = 1 + sample.ids.size(1) / span if self.model.pos is None else 1
         tolerance = ROUNDING * max(1, float(alike.abs().max())) * reach
         explained = 0.0 if ours is alike else float(measure_distances(ours, alike).max())
-        sample = Sample(ids, positions, columns, theirs, tolerance + 4 * explained)  # other inputs may move further
+        sample = sample._replace(logits=theirs, tolerance=tolerance + 4 * explained)  # other inputs may move further
         return Comparison(sample, errors, tolerance, float(errors.max()) + explained)
 
     def run(self, ids: Tensor, unseen: Tensor | None = None, keep: slice = slice(None)) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 HALVES = (torch.float16, torch.bfloat16)  # the finer first
@@ -18,6 +18,13 @@ AUTOCAST = ("linear", "matmul", "__matmul__", "bmm", "einsum", "scaled_dot_produ
 ANY_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LARGEST = torch.finfo(torch.float32).max
 SEEMS: Any = WeakIdKeyDictionary()  # for a float32 tensor, the dtype that the model takes it to have
+
+
+def list_leaves(value: Any) -> list[Any]:
+    """Of an operation's arguments or results. Torch's own would take a fifth of an export's time."""
+    if not isinstance(value, tuple | list | dict):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in list_leaves(item)]
 
 
 def widen(tensor: Any) -> None:
@@ -61,11 +68,13 @@ class InFloat32(torch.overrides.TorchFunctionMode):
         if name in CASTS:
             func = Tensor.to
             args = (args[0], CASTS[name])
-        dtype = infer_dtype(name, args, kwargs)
+        values = list_leaves((args, kwargs))
+        dtype = infer_dtype(name, values)
         is_autocast = torch.is_autocast_enabled(self.device_type)
         if is_autocast and name in AUTOCAST:
             dtype = torch.get_autocast_dtype(self.device_type)
-        args, kwargs = tree_map(self.replace, (args, kwargs))
+        if any(self.replace(value) is not value for value in values):
+            args, kwargs = tree_map(self.replace, (args, kwargs))
         torch.set_autocast_enabled(self.device_type, False)
         try:
             if func is F.scaled_dot_product_attention:  # the model may allow only kernels for half precision
@@ -77,7 +86,7 @@ class InFloat32(torch.overrides.TorchFunctionMode):
             if name not in (*CASTS, "to", "type", "type_as") or dtype == get_seeming_dtype(result):
                 return result
             result = result.view_as(result)  # a cast gives another tensor
-        for output in tree_leaves(result) if dtype in self.replaced else ():
+        for output in list_leaves(result) if dtype in self.replaced else ():
             if isinstance(output, Tensor) and output.dtype == torch.float32:
                 SEEMS[output] = dtype
                 self.met.add(dtype)
@@ -91,9 +100,8 @@ class InFloat32(torch.overrides.TorchFunctionMode):
         return torch.float32 if isinstance(value, torch.dtype) and value in self.replaced else value
 
 
-def infer_dtype(name: str, args: Any, kwargs: Any) -> Any:
+def infer_dtype(name: str, values: list[Any]) -> Any:
     """What the result's dtype would have been, if it is floating."""
-    values = tree_leaves((args, kwargs))
     if named := [value for value in values if isinstance(value, torch.dtype)]:
         return named[0]
     floats = [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ..convert import Scale
+from .precision import list_leaves
 from .records import Affine, Flow, Kind, Linear, Normalising, Sum
 
 COPIES = {"clone", "_to_copy", "native_dropout"}
@@ -80,7 +80,7 @@ class Trace(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        tensors = [value for value in list_leaves((args, kwargs)) if isinstance(value, Tensor)]
         flows = [self.flow(tensor) for tensor in tensors]
         self.used.update(*(flow.sources for flow in flows if not flow.varies))
         if func.is_view or name in UNWATCHED or name.startswith("new_") or name.endswith("_like"):
@@ -98,7 +98,7 @@ class Trace(TorchDispatchMode):
         kept = pick_widest(varying).clone() if is_left_out else None
         result = func(*args, **kwargs)
         if kept is not None:
-            tree_leaves(result)[0].copy_(kept)
+            list_leaves(result)[0].copy_(kept)
         if self.probe.outputs and name in LOOKUPS and had_table and self.is_a_table_lookup(args, varying):
             result = torch.zeros_like(result)  # value embeddings would add to the outputs that were chosen
         if self.probe.lookup is not None and self.table is not None and not had_table:
@@ -111,7 +111,7 @@ class Trace(TorchDispatchMode):
         sources = frozenset().union(*(own.sources for own in flows))
         layers = frozenset([flow.linear.number] if flow.linear else ()).union(*(own.layers for own in flows))
         flow = replace(flow, sources=sources, varies=bool(varying), layers=layers, origin=flow.linear or origin)
-        for output in tree_leaves(result):
+        for output in list_leaves(result):
             if isinstance(output, Tensor):
                 is_no_id = flow.kind is Kind.IDS and (output.is_floating_point() or output.dtype == torch.bool)
                 self.flows[output.untyped_storage()] = replace(flow, kind=None) if is_no_id else flow

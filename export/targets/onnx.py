@@ -15,6 +15,8 @@ GRAPH = "onnx/model.onnx"
 
 
 class OnnxGraph(Target):
+    title = "the ONNX graph"
+
     def __init__(self) -> None:
         self.add_on = import_optional("onnx_tinyllm", name_option("onnx", True), "onnx onnxruntime")
 

@@ -9,6 +9,7 @@ from ..proof import Evidence, Proof
 
 
 class Target(abc.ABC):
+    title = "the folder"  # in the command's progress
     note = ""  # on the card, how to use it
     metadata: dict[str, str] = {}  # for the card's front matter
 

@@ -15,6 +15,7 @@ SHIPPED = Path(__file__).parent.parent / "shipped"
 class TransformersAdapter(Target):
     """Its files say nothing about the model, so no later save can outdate them: the adapter reads the model's own."""
 
+    title = "the adapter for transformers"
     note = "In transformers, load the folder with `trust_remote_code=True`."
     metadata = {"library_name": "transformers"}
 

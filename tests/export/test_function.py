@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import time
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from reference import Twin, scramble
 
 import modeling_tinyllm
 from export import export as export_function
-from export.cli import make_parser
+from export.cli import main, make_parser
 from export.options import Options
+from export.targets.folder import ModelFolder
 from modeling_tinyllm import TinyLM
 
 
@@ -64,9 +66,9 @@ def test_a_path_that_looks_like_an_option_is_printed_as_it_is(export, model, tmp
 
 # All that export and the add-ons may use besides the public names.
 SHARED = """
-ACTIVATIONS BYTE_OF Backend CachedReader ChatFormat GENERATION_TAG GONE HARNESS_CHAT MOST_PADDING Memory Messages
-Network Parts Pass PromptCache Reader Record Row Sampler Settings Sources State TorchBackend USUAL_EPSILONS
-WORTH_SHARING Window apply_pruning as_list assemble_model attend bind_kernel bind_kernels check_agreement check_fit
+ACTIVATIONS BYTE_OF Backend Block CHUNK CachedReader ChatFormat GENERATION_TAG GONE HARNESS_CHAT MOST_PADDING Memory
+Messages Network Parts Pass Reader Record Row Sampler Settings Sources State TorchBackend USUAL_EPSILONS WORTH_SHARING
+Window apply_pruning as_list assemble_model attend bind_float bind_kernel bind_kernels check_agreement check_fit
 check_integer check_range fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches
 get_weight_and_bias holds_a_model infer_config is_customised is_edited is_key_of is_noise_a_logarithm list_add_ons
 list_files list_outputs locate_file lock_folder look_up main make_rotation merge_pairs pack_ends read_checkpoint
@@ -84,3 +86,21 @@ def imported_names(pattern):
 def test_only_the_declared_names_of_the_model_file_are_used():
     assert imported_names("export/**/*.py") | imported_names("onnx_tinyllm.py") == set(SHARED.split())
     assert not imported_names("examples/*.py")
+
+
+def test_the_command_names_the_steps_of_long_work_only(folder, tmp_path, capsys, monkeypatch):
+    assert main([str(folder), str(tmp_path / "quick")]) == 0 and capsys.readouterr().err == ""
+
+    shown, honest = [], ModelFolder.check
+
+    def check_slowly(*args):
+        for _ in range(3000):
+            shown.append(capsys.readouterr().err)
+            if "s  checking the folder" in "".join(shown):
+                return honest(*args)
+            time.sleep(0.01)
+        pytest.fail("no progress was shown")
+
+    monkeypatch.setattr("export.cli.PATIENCE", 0.01)
+    monkeypatch.setattr(ModelFolder, "check", check_slowly)
+    assert main([str(folder), str(tmp_path / "slow")]) == 0 and "checking" not in capsys.readouterr().out

@@ -26,6 +26,8 @@ KNOWN_ENDS = ("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>")  #
 
 
 class Gguf(Target):
+    title = "the GGUF file"
+
     def __init__(self, path: Path, dtype: str, license_id: str | None) -> None:
         self.gguf = import_optional("gguf", "a GGUF file")
         self.path = path
