@@ -3,12 +3,14 @@
 import ctypes
 import importlib
 import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 Prompts = list[list[int]]
+Entry = tuple[int, int, int, bool]  # for llama.cpp: a row, a position, a token, and whether its logits are wanted
 
 
 def spell(ids: Iterable[int]) -> str:
@@ -41,6 +43,24 @@ class Contestant:
     def score(self, ids: list[int]) -> None:
         raise NotImplementedError
 
+    def sample_nucleus(self, prompt: list[int], count: int) -> list[int]:
+        """With a top-p of 0.9, and no top-k."""
+        raise NotImplementedError
+
+    def answer(self, history: list[int]) -> None:
+        """One token, with whatever the last call has read still at hand."""
+        raise NotImplementedError
+
+    def score_options(self, context: list[int], options: Prompts) -> None:
+        raise NotImplementedError
+
+    def branch(self, start: list[int], ends: Prompts, count: int) -> None:
+        """Generate from this start with each of these ends."""
+        self.generate([start + end for end in ends], count)
+
+    def forget(self) -> None:
+        """Free any cache that it keeps between calls."""
+
     def past_the_window(self, prompt: list[int], count: int) -> list[int]:
         """Learned positions cannot shift, so a peer starts again from its last three quarters of a window."""
         tokens = list(prompt)
@@ -55,15 +75,25 @@ class Ours(Contestant):
 
     def load(self) -> None:
         quantize = "int8" if self.precision == "int8" else None
-        self.model = importlib.import_module(self.module).TinyLM.from_pretrained(
-            self.folder / "tinyllm", quantize=quantize
-        )
+        self.library = importlib.import_module(self.module)
+        self.model = self.library.TinyLM.from_pretrained(self.folder / "tinyllm", quantize=quantize)
+        self.cache = None
 
     def generate(self, prompts: Prompts, count: int) -> Prompts:
         return self.model.generate(max_new_tokens=count, **left_padded(prompts))[:, -count:].tolist()
 
     def score(self, ids: list[int]) -> None:
         self.model.score(spell([*ids, 0]))
+
+    def sample_nucleus(self, prompt: list[int], count: int) -> list[int]:
+        return self.model.tokenizer.encode(self.model.complete(spell(prompt), count, top_k=None, top_p=0.9))
+
+    def answer(self, history: list[int]) -> None:
+        self.cache = self.cache or self.library.PromptCache()
+        self.model.complete(spell(history), 1, cache=self.cache)
+
+    def score_options(self, context: list[int], options: Prompts) -> None:
+        self.model.score(list(map(spell, options)), spell(context))
 
     def past_the_window(self, prompt: list[int], count: int) -> list[int]:
         return self.model.tokenizer.encode(self.model.complete(spell(prompt), count))
@@ -157,48 +187,90 @@ class LlamaCpp(Contestant):
         llama.llama_backend_init()
         path = str(self.folder / f"{self.precision}.gguf").encode()
         self.model = llama.llama_model_load_from_file(path, llama.llama_model_default_params())
-        self.contexts: dict[int, Any] = {}
+        self.contexts: dict[tuple[int, bool], Any] = {}
         self.context(1)
+        self.known: list[int] = []
         self.batch = llama.llama_batch_init(4096, 0, 1)
-        self.sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
-        for stage in (llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_temp(0.8)):
-            llama.llama_sampler_chain_add(self.sampler, stage)
-        llama.llama_sampler_chain_add(self.sampler, llama.llama_sampler_init_dist(0))
+        self.sampler = self.chain(llama.llama_sampler_init_top_k(40), llama.llama_sampler_init_temp(0.8))
+        self.nucleus = self.chain(llama.llama_sampler_init_temp(0.8), llama.llama_sampler_init_top_p(0.9, 1))
 
-    def context(self, rows: int) -> Any:
-        if rows not in self.contexts:
+    def chain(self, *stages: Any) -> Any:
+        sampler = self.llama.llama_sampler_chain_init(self.llama.llama_sampler_chain_default_params())
+        for stage in (*stages, self.llama.llama_sampler_init_dist(0)):
+            self.llama.llama_sampler_chain_add(sampler, stage)
+        return sampler
+
+    def context(self, rows: int, is_shared: bool = False) -> Any:
+        """An empty one. Rows that share a start lie in one cache, and hold that start once."""
+        if (rows, is_shared) not in self.contexts:
             settings = self.llama.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max, settings.n_batch = rows * self.window, rows, 4096
+            settings.n_ctx = self.window * (1 if is_shared else rows)
+            settings.n_seq_max, settings.n_batch, settings.kv_unified = rows, 4096, is_shared
             settings.n_threads = settings.n_threads_batch = self.threads
             settings.flash_attn_type = self.llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-            self.contexts[rows] = self.llama.llama_init_from_model(self.model, settings)
-        self.llama.llama_memory_clear(self.llama.llama_get_memory(self.contexts[rows]), False)
-        return self.contexts[rows]
+            self.contexts[rows, is_shared] = self.llama.llama_init_from_model(self.model, settings)
+        self.llama.llama_memory_clear(self.llama.llama_get_memory(self.contexts[rows, is_shared]), False)
+        return self.contexts[rows, is_shared]
 
-    def decode(self, context: Any, entries: list[tuple[int, int, int, bool]]) -> list[int]:
-        """Run (row, position, token, logits wanted) entries; return the places that have logits."""
+    def forget(self) -> None:
+        while self.contexts:
+            self.llama.llama_free(self.contexts.popitem()[1])
+
+    def decode(self, context: Any, entries: list[Entry], size: int = 4096) -> list[int]:
+        """Run them, so many at a time; return the places in the last batch that have logits."""
         batch = self.batch
-        batch.n_tokens = len(entries)
-        for i, entry in enumerate(entries):
-            batch.n_seq_id[i] = 1
-            batch.seq_id[i][0], batch.pos[i], batch.token[i], batch.logits[i] = entry
-        if self.llama.llama_decode(context, batch):
-            raise RuntimeError("llama_decode failed")
-        return [i for i, entry in enumerate(entries) if entry[3]]
+        for start in range(0, len(entries), size):
+            part = entries[start : start + size]
+            batch.n_tokens = len(part)
+            for i, entry in enumerate(part):
+                batch.n_seq_id[i] = 1
+                batch.seq_id[i][0], batch.pos[i], batch.token[i], batch.logits[i] = entry
+            if self.llama.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+        return [i for i, entry in enumerate(part) if entry[3]]
 
-    def generate(self, prompts: Prompts, count: int) -> Prompts:
-        context, steps = self.context(len(prompts)), []
-        entries = [(r, t, token, t == len(ids) - 1) for r, ids in enumerate(prompts) for t, token in enumerate(ids)]
+    def write(self, context: Any, prompts: Prompts, known: int, count: int, sampler: Any) -> Prompts:
+        """The context holds each prompt's first `known` tokens."""
+        steps = []
+        entries = [(r, t, ids[t], t == len(ids) - 1) for r, ids in enumerate(prompts) for t in range(known, len(ids))]
         for step in range(count):
-            steps.append(
-                [self.llama.llama_sampler_sample(self.sampler, context, i) for i in self.decode(context, entries)]
-            )
+            steps.append([self.llama.llama_sampler_sample(sampler, context, i) for i in self.decode(context, entries)])
             entries = [(r, len(prompts[r]) + step, token, True) for r, token in enumerate(steps[-1])]
         return [list(row) for row in zip(*steps, strict=True)]
 
+    def share(self, start: list[int], rows: int) -> Any:
+        """A context in which each row holds all of this start but its last token."""
+        context = self.context(8, is_shared=True)
+        self.decode(context, [(0, t, token, False) for t, token in enumerate(start[:-1])])
+        for row in range(1, rows):
+            self.llama.llama_memory_seq_cp(self.llama.llama_get_memory(context), 0, row, -1, -1)
+        return context
+
+    def generate(self, prompts: Prompts, count: int) -> Prompts:
+        return self.write(self.context(len(prompts)), prompts, 0, count, self.sampler)
+
+    def sample_nucleus(self, prompt: list[int], count: int) -> list[int]:
+        return self.write(self.context(1), [prompt], 0, count, self.nucleus)[0]
+
+    def answer(self, history: list[int]) -> None:
+        context = self.contexts[1, False]
+        known = len(os.path.commonprefix([self.known, history[:-1]]))  # type: ignore[type-var]
+        self.llama.llama_memory_seq_rm(self.llama.llama_get_memory(context), 0, known, -1)
+        self.write(context, [history], known, 1, self.sampler)
+        self.known = list(history)
+
+    def branch(self, start: list[int], ends: Prompts, count: int) -> None:
+        self.write(self.share(start, len(ends)), [start + end for end in ends], len(start) - 1, count, self.sampler)
+
+    def score_options(self, context: list[int], options: Prompts) -> None:
+        rows = [enumerate(context[-1:] + option[:-1], len(context) - 1) for option in options]
+        shared = self.share(context, len(options))
+        self.decode(shared, [(r, t, token, True) for r, row in enumerate(rows) for t, token in row])
+        self.llama.llama_get_logits(shared)
+
     def score(self, ids: list[int]) -> None:
         context = self.context(1)
-        self.decode(context, [(0, t, token, True) for t, token in enumerate(ids)])
+        self.decode(context, [(0, t, token, True) for t, token in enumerate(ids)], size=512)
         self.llama.llama_get_logits(context)
 
 

@@ -24,6 +24,13 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def measure_growth(work: Callable[[], object]) -> tuple[float, float]:
+    """Its seconds, and how many MB its peak is above the memory in use before it."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_megabytes()
+    return seconds(work), peak_megabytes() - before
+
+
 def rate(write: Callable[[], list], rows: int, count: int) -> float:
     """New tokens a second, once it is known that all were written."""
     written: list = []
@@ -66,6 +73,10 @@ WORKLOADS = {
     "stream": Workload(lambda c: rate(lambda: [[*c.model.stream(spell(tokens(16)), 128)]], 1, 128), contestants="ours"),
     "chat": Workload(lambda c: rate(lambda: [chat(c)], 1, 128), contestants="ours"),
     "batch": Workload(lambda c: generation(c, [16] * 16, 128), contestants=CACHED),
+    "64 prompts": Workload(lambda c: generation(c, [16] * 64, 32), contestants="ours|llama"),
+    "top_p alone": Workload(
+        lambda c: rate(lambda: [c.sample_nucleus(tokens(16), 128)], 1, 128), contestants="ours|llama"
+    ),
     "score": Workload(lambda c: min(512, c.window) / seconds(lambda: c.score(tokens(min(512, c.window))))),
     "ragged batch": Workload(lambda c: generation(c, list(range(4, 128, 8)), 64), contestants=CACHED),
     "long prompt": Workload(lambda c: generation(c, [min(448, c.window - 32)], 32), contestants=CACHED),
