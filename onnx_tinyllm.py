@@ -228,8 +228,9 @@ class FastGraph(Graph):
             padding = ((0, 0), (0, (self.padded_size - self.head_size) // 2))
             self.rotary = [self.make_value(self.name_of(np.pad(table, padding))) for table in self.make_rotary_tables()]
 
-        # A sink that takes no attention changes no result, but selects the kernel that is faster on short texts.
-        self.sink = self.make_value(self.name_of(np.full(self.config.n_head, -1e30, np.float32)))
+        # A sink that takes no attention changes no result, but selects the kernel that is faster at reading a text.
+        sink = None if precision == "int8 by block" else np.full(self.config.n_head, -1e30, np.float32)
+        self.sink = self.make_value(self.name_of(sink))
 
         self.run(ids)
         self.nodes[-1].output[0] = self.output("logits", 1, "kept", self.config.vocab_size)
