@@ -687,9 +687,6 @@ class PromptCache:
         finally:
             self._shelf = [memory]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
 
 class CachedReader(Reader):
     """Reads a start that windows share once, into its `memory`, and from then on only each row's newest token."""
@@ -862,8 +859,8 @@ class Sampler:
     def ban_and_penalise(self, logits: Any, rows: list[Row]) -> None:
         if self.banned is not None:
             logits[:, self.take(self.banned)] = -math.inf
-        for place, row in enumerate(rows if self.banned_first else ()):
-            if row in self.banned_first:
+        for place, row in enumerate(rows):
+            if self.banned_first and row in self.banned_first:
                 logits[place, self.take(self.banned_first.pop(row))] = -math.inf
         if (penalty := self.repetition_penalty) != 1:
             places = [place * logits.shape[1] + token for place, row in enumerate(rows) for token in row.seen]
