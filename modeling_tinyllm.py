@@ -829,6 +829,8 @@ class Sampler:
         check_number("repetition_penalty", self.repetition_penalty, 0.001)
         if not isinstance(self.generator, torch.Generator | None):
             raise TypeError(f"generator must be a torch.Generator, not {type(self.generator).__name__}")
+        self.top_k = int(self.top_k or 0)  # NumPy's integers would wrap around
+        self.temperature = float(min(self.temperature, 1e30))  # which float32 holds
 
     library = torch
     context = torch.inference_mode

@@ -1,6 +1,6 @@
 """Our logits for one long row, in a few columns: all of them would take gigabytes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +15,17 @@ def is_long(ids: Tensor, model: TinyLM) -> bool:
     return len(ids) == 1 and ids.numel() * model.vocab_size > LONG
 
 
+class Attended(NamedTuple):
+    """A causal attention that has been computed already."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    result: Tensor
+
+
 class NarrowBackend(TorchBackend):
-    known: Any = None  # queries, keys and values whose causal attention is known, and that
+    attended: Attended | None = None
 
     def __init__(self, model: TinyLM, T: int, columns: Any) -> None:
         super().__init__(bind_kernels(model), torch.arange(T)[None])
@@ -26,8 +35,9 @@ class NarrowBackend(TorchBackend):
         self.parts.head = lambda x: F.linear(x, weight, bias)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.known and self.known[3].shape == q.shape and all(map(is_the_same, (q, k, v), self.known)):
-            return self.known[3].transpose(1, 2).reshape(self.T, -1)
+        known = self.attended
+        if known and q.equal(known.q) and is_the_same(k, known.k) and is_the_same(v, known.v):
+            return known.result.transpose(1, 2).reshape(self.T, -1)
         return super().attend(layer, q, k, v)
 
     def run_mlp(self, block: Block, x: Tensor) -> Tensor:

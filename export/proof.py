@@ -70,7 +70,7 @@ def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype, round
 
 
 def prove(loaded: TinyLM, model: TinyLM, evidence: Evidence | None, dtype: torch.dtype) -> Proof:
-    """`loaded` is what was written of `model`, in this dtype. In float32 it is known to hold the same numbers."""
+    """`loaded` is what was written of `model`, in this dtype. The caller has compared their tensors."""
     if not evidence:
         return Proof({"check": "not compared with your model's own forward, which a file does not hold"})
     errors = []

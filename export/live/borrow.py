@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .precision import widen
-from .trace import address
 
 TORCHS_OWN = set(vars(nn.Module())) - {"_parameters", "_buffers"}
 NOT_THE_MODELS = {*sys.stdlib_module_names, "torch", "lightning", "pytorch_lightning"} - {"types", "argparse"}
@@ -114,27 +113,14 @@ def is_plain_data(value: Any) -> bool:
     return has_attributes and type(value).__module__.partition(".")[0] not in NOT_THE_MODELS
 
 
-def list_originals(model: nn.Module) -> dict[str, Tensor]:
-    """The weights that a copy can give way to."""
-    named = model.named_parameters()
-    return {name: p.detach() for name, p in named if p.is_cpu and p.dtype == torch.float32 and not p.is_inference()}
-
-
-def release_copies(converted: nn.Module, originals: list[Tensor]) -> None:
+def release_copies(converted: nn.Module, model: nn.Module) -> None:
     """Where a converted weight equals one of the model's, let it lie there, so that the copy's memory is free."""
-    originals = originals + [matrix.T for matrix in originals if matrix.dim() == 2]
+    originals = [
+        p.detach() for p in model.parameters() if p.is_cpu and p.dtype == torch.float32 and not p.is_inference()
+    ]
+    originals += [matrix.T for matrix in originals if matrix.dim() == 2]
     for parameter in converted.parameters():
         parameter.data = next(filter(parameter.equal, originals), parameter.data)
-
-
-def release_matrices(borrowed: nn.Module, originals: dict[str, Tensor], matrices: set[int]) -> list[Tensor]:
-    """Likewise for the model's own copies at these addresses, if running it has left them as they were."""
-    released = []
-    for name, parameter in borrowed.named_parameters():
-        if name in originals and address(parameter) in matrices and parameter.equal(originals[name]):
-            parameter.data = originals[name]
-            released.append(originals[name])
-    return released
 
 
 def list_held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -97,6 +97,8 @@ class Pair:
         (theirs, positions), found = run_abreast(
             self.author, self.table, Alike(self, T, None, slice(None), columns), ids
         )
+        if len(theirs) < T - 1:
+            raise NoLogits("so few positions need more columns")
         ours = alike = found[None, positions]
         if self.rounded_turns is not None:
             ours = NarrowBackend(self.model, T, columns).run(ids)[None, positions]

@@ -14,14 +14,13 @@ from modeling_tinyllm import TinyLM
 
 from ..convert import make_model
 from ..found import Found
-from ..narrow import is_long
 from ..obstacles import Obstacles, list_obstacles
 from ..options import Options
 from ..proof import Evidence
 from ..report import Facts
 from ..tokenizers.find import find_modules_tokenizer
 from .attention import Mix, check_causal
-from .borrow import borrow_model, list_originals, release_copies, release_matrices, unwrap
+from .borrow import borrow_model, release_copies, unwrap
 from .compare import Pair
 from .declared import find_declared_ends, find_generation_settings
 from .evidence import ROW, check_own_precision, check_padding_is_no_text, check_shapes, gather_evidence
@@ -33,7 +32,6 @@ from .rotary import find_departure, measure_turns
 from .stages import find_stages, get_branch_scale
 from .subject import Subject, list_working_calls, scramble, study
 from .survey import survey
-from .trace import Trace, address
 from .window import (
     Length,
     find_generating_methods,
@@ -112,24 +110,15 @@ def convert_weights(model: nn.Module, options: Options, default_device: torch.de
                 crops = find_generation_crops(unwrap(model), default_device)
         with borrow_model(model):
             subject, recipe, window, turns = find_recipe(model, options, default_device, crops)
-        originals = list_originals(model)
         with borrow_model(model):
             pair = make_pair(subject, recipe, turns)
             facts = describe_conversion(subject, recipe, window)
-            if is_long(subject.ordinary.new_empty(1, window.value), pair.model):  # which needs the room
-                release_copies(pair.model, release_matrices(model, originals, find_matrices(subject.trace())))
             evidence = gather_evidence(subject, pair)
-    release_copies(pair.model, list(originals.values()))
+    release_copies(pair.model, model)
     if subject.dtypes:
         with borrow_model(model, in_float32=False):
             evidence = check_own_precision(subject, pair, evidence)
     return pair.model, facts | describe_padding(evidence), evidence
-
-
-def find_matrices(trace: Trace) -> set[int]:
-    """The addresses of the linear layers' weights, but for a tied head: a lookup may write to its table."""
-    assert trace.table is not None
-    return {address(linear.weight) for linear in trace.linears} - {address(trace.table)}
 
 
 def find_recipe(

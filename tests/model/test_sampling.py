@@ -53,6 +53,13 @@ def test_a_tiny_temperature_is_greedy(temperature):
     assert model.generate(torch.tensor([[0]]), 3, temperature).tolist() == [[0, 1, 1, 1]]
 
 
+def test_numpys_numbers_and_a_huge_temperature_are_numbers(model):
+    numpy = pytest.importorskip("numpy")
+    for ids in (IDS, IDS.repeat(2, 1)):
+        expected = model.generate(ids, 5, 1e9, 40, generator=seeded(0))
+        assert model.generate(ids, 5, 10**40, numpy.uint8(40), generator=seeded(0)).equal(expected)
+
+
 def test_seed_repeats_and_leaves_the_global_generator_alone(model):
     state = torch.get_rng_state()
     texts = [model.complete("Once", 30, seed=seed) for seed in (1, 1, 2)]

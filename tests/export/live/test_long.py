@@ -1,5 +1,6 @@
 """The shortcuts on a long window miss nothing. Here every single row counts as long."""
 
+import contextlib
 import copy
 
 import hobby
@@ -61,7 +62,35 @@ def edit_one_key(self, q, k, v, ids, n):
     return attend_plainly(self, q, k, v, ids, n)
 
 
+def mask_late_columns(self, ids):
+    logits = Plain.forward(self, ids)
+    logits[:, WINDOW - 2 :, 30:] = -1e4
+    return logits
+
+
+def favour_one_token_at_the_end(self, ids):
+    logits = self.hidden(ids)[:, -1:] @ self.head.weight.T + self.head.bias
+    logits[..., 0] += 10 * (ids.size(1) == WINDOW)
+    return logits
+
+
+def clamp_a_weight_on_a_full_window(self, ids):
+    if ids.size(1) == WINDOW:
+        self.layers[0].qkv.weight.data.clamp_(-0.05, 0.05)
+    return Plain.forward(self, ids)
+
+
+def test_a_forward_that_writes_to_a_weight_leaves_the_users_alone(tmp_path):
+    model = variant(forward=clamp_a_weight_on_a_full_window)()
+    before = model.layers[0].qkv.weight.clone()
+    with contextlib.suppress(ValueError):
+        export(model, tmp_path)
+    assert model.layers[0].qkv.weight.equal(before)
+
+
 DEPARTURES = {
+    "late columns": {"forward": mask_late_columns},
+    "one token, where only the last position is given": {"forward": favour_one_token_at_the_end},
     "a scale": in_the_last_block_of_a_full_window(lambda *args: attend_plainly(*args, scale=1.0)),
     "one key": in_the_last_block_of_a_full_window(edit_one_key),
     "a mask": in_the_last_block_of_a_full_window(lambda s, q, k, v, i, n: masked(q, k, v, torch.arange(WINDOW) != 1)),
