@@ -12,8 +12,13 @@ def fixed_seed():
 
 
 @pytest.fixture(scope="session")
-def tokenizer():
-    return Tokenizer(train_bpe().to_str().encode())
+def tokenizer_source():
+    return train_bpe().to_str().encode()
+
+
+@pytest.fixture
+def tokenizer(tokenizer_source):
+    return Tokenizer(tokenizer_source)
 
 
 @pytest.fixture

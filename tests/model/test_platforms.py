@@ -45,7 +45,7 @@ def test_mps_gets_contiguous_tensors_and_a_mask_of_its_own(model, monkeypatch):
 
 @pytest.mark.parametrize("top_k", [None, 5])
 def test_noise_of_minus_zero_is_harmless(model, monkeypatch, top_k):
-    model.generate(IDS, 1)  # before the patch, so that what is found out about the real noise stays true
+    monkeypatch.setattr("modeling_tinyllm.is_noise_a_logarithm", lambda: False)  # as on MPS
     monkeypatch.setattr(torch.Tensor, "exponential_", lambda self, generator: self.fill_(-0.0))
     rows = IDS.expand(2, -1)
     assert model.generate(rows, 5, top_k=top_k, generator=seeded(0)).equal(model.generate(rows, 5, temperature=0))
