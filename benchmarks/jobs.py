@@ -71,16 +71,17 @@ def run_job(job: str, name: str, folder: Path, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.jobs", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--quick", action="store_true", help="leave out the full windows")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         with process() as writer:
             writer.submit(prepare, Path(folder)).result()
         print(f"| | {' | '.join(NAMES)} |\n|---|{'--:|' * len(NAMES)}")
-        for job in TIMED | WEIGHED:
+        for job in TIMED if options.quick else TIMED | WEIGHED:
             cells = []
             for name in NAMES:
                 with process() as worker:  # a new one, whose memory no earlier job has grown
-                    cells.append(worker.submit(run_job, job, name, Path(folder), rounds).result())
+                    cells.append(worker.submit(run_job, job, name, Path(folder), options.rounds).result())
             print(f"| {job} | {' | '.join(cells)} |", flush=True)
 
 
