@@ -21,7 +21,7 @@ from .workloads import WORKLOADS, generation
 SIZES = ("vocab_size", "d_model", "n_head", "n_layer", "d_ff", "block_size")
 SHAPES = {
     "demo": (2048, 192, 6, 4, 768, 256),
-    "17M": (16000, 384, 6, 6, 1536, 384),  # which nothing has been tuned to
+    "17M": (16000, 384, 6, 6, 1536, 384),
     "29M": (8000, 512, 8, 8, 2048, 512),
     "GPT-2": (50257, 768, 12, 12, 3072, 1024),
     "SmolLM2": (49152, 576, 9, 30, 1536, 512),  # its own weights, with a shorter window
