@@ -698,7 +698,8 @@ class CachedReader(Reader):
         self.rows = rows  # in the order of the batch's store
         self.is_lone = len(rows) == 1
         self.batch = memory if self.is_lone else Memory()  # a lone row writes on where it was read
-        self.limit = max(row.longest for row in rows) if rows and not memory.fingerprint else model.block_size
+        outlives_the_call = memory.fingerprint is not None
+        self.limit = model.block_size if outlives_the_call or not rows else max(row.longest for row in rows)
 
     def allocate(self, B: int, length: int) -> Any:
         config = self.model.config
@@ -794,7 +795,8 @@ def group_by_start(windows: Iterable[Window], known: list[int]) -> Iterator[tupl
         families.setdefault(window.ids[: shared - shared % WORTH_SHARING], []).append(window)
     for _, family in sorted(families.items()):
         start = min(count_shared(family[0].ids, family[-1].ids), *(window.first for window in family))
-        yield start if start * (len(family) - 1) >= WORTH_SHARING else 0, family
+        spared = start * (len(family) - 1)  # tokens that are not read again
+        yield start if spared >= WORTH_SHARING else 0, family
 
 
 def count_shared(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -892,8 +894,10 @@ class Sampler:
         if self.min_p:
             chances *= chances >= self.min_p
         if alone and tokens is not None:
-            return chances / self.draw_noise(shape, device, lambda noise: self.gather(noise, tokens)), tokens
-        return chances / self.draw_noise(logits.shape, device, lambda noise: noise[:, : chances.shape[1]]), tokens
+            noise = self.draw_noise(shape, device, lambda drawn: self.gather(drawn, tokens))
+        else:
+            noise = self.draw_noise(logits.shape, device, lambda drawn: drawn[:, : chances.shape[1]])
+        return chances / noise, tokens
 
     def shortlist(self, logits: Any, k: int) -> tuple[Any, Any]:
         """The k likeliest logits and their tokens, in order, and then some -inf. A tie for k-th place stays in."""
@@ -1145,7 +1149,8 @@ class TinyLM(Network):
         """The token loop, in groups of at most 64 rows and about 256 MB of cache."""
         token_bytes = 4 * self.config.n_layer * sum(self.config.head_counts[1:]) * self.config.d_head
         budget = 256 * 2**20 // token_bytes
-        with cache._lend(self._take_fingerprint()) if cache else contextlib.nullcontext(Memory()) as memory:
+        loan = cache._lend(self._take_fingerprint()) if cache else contextlib.nullcontext(Memory())
+        with loan as memory:
             for group in group_by_length(rows, lambda row: max(row.longest, budget // 64), budget):
                 yield from generate_tokens(self._choose_reader(memory, group, sampler), group, sampler)
 

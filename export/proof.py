@@ -69,14 +69,14 @@ def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype, round
     return all((a - b).abs().max() <= compute_tolerance(a, dtype, roundings) for a, b in pairs)
 
 
-def prove(loaded: TinyLM, model: TinyLM, evidence: Evidence | None, dtype: torch.dtype) -> Proof:
-    """`loaded` is what was written of `model`, in this dtype. The caller has compared their tensors."""
+def prove(loaded: TinyLM, evidence: Evidence | None, dtype: torch.dtype) -> Proof:
+    """`loaded` is the converted model as written in this dtype. The caller has compared their tensors."""
     if not evidence:
         return Proof({"check": "not compared with your model's own forward, which a file does not hold"})
     errors = []
     tolerances = []
     for sample in evidence.samples:
-        is_known = dtype == torch.float32 and is_long(sample.ids, model)
+        is_known = dtype == torch.float32 and is_long(sample.ids, loaded)
         ours = sample.ours if is_known else sample.run(loaded)
         errors.append(float((ours - sample.logits).abs().max()))
         tolerances.append(sample.tolerance)

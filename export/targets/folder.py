@@ -45,7 +45,7 @@ class ModelFolder(Target):
         if self.dtype != torch.float32:
             lines.append(f"after rounding, which moves a logit by up to {(logits - model(ids)).abs().max():.2g}")
         written = Proof(describe_sampling(self.generation) | {"check": "\n".join(lines)})
-        return written.join(prove(loaded, model, evidence, self.dtype))
+        return written.join(prove(loaded, evidence, self.dtype))
 
     def make_passages(self, model: TinyLM) -> dict[str, str]:
         if model.tokenizer:

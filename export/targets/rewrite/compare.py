@@ -47,7 +47,7 @@ def compare_logits(model: TinyLM, run: Callable[[Tensor], Tensor], dtype: str, e
         limits = f"the limits are {most_divergence:g} and {share * largest:.2g}"
         raise ValueError(f"in this format and {dtype}, the model would change too much ({figures}; {limits}): {advice}")
     compared = Proof({"check": f"read back and run in torch, it matches the model: {figures}"})
-    proof = prove(model, model, evidence, torch.float32)
+    proof = prove(model, evidence, torch.float32)
     if proof.max_error is not None and proof.tolerance is not None:
         proof = proof._replace(max_error=proof.max_error + error, tolerance=proof.tolerance + share * largest)
     claim = f"As exported, it matched the model that it was made from with {figures}."
