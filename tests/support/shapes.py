@@ -67,7 +67,7 @@ def train_korean():
     torch.manual_seed(0)
     model = TinyLM(tokenizer.vocab_size, 64, 4, 2, 256, lesson.WINDOW, **ARCHITECTURES["minigpt"])
     model.tokenizer = tokenizer
-    lesson.train(model, torch.tensor(tokenizer.encode(DIALOGUE * 60)), 100)
+    lesson.train(model, torch.tensor(tokenizer.encode(DIALOGUE * 60)), 200)
     return model.eval()
 
 
