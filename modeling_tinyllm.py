@@ -45,7 +45,7 @@ import unicodedata
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, overload
 
@@ -56,7 +56,7 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 from typing_extensions import Unpack  # which comes with torch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Completion", "Config", "PromptCache", "Score", "TinyLM", "Tokenizer"]
 
 AnyPath = str | os.PathLike[str]
@@ -64,6 +64,7 @@ Function = Callable[[Tensor], Tensor]
 State = dict[str, Tensor]
 Settings = Mapping[str, Any]
 Files = dict[str, bytes]
+Labelled = dict[str, Any]  # items, each under what an error in it starts with: its place in a list or a file
 Item = TypeVar("Item")
 
 # ==== 1. Configuration ====
@@ -933,6 +934,8 @@ Model = TypeVar("Model", bound="TinyLM")
 Texts = TypeVar("Texts", str, list[str])
 Messages = Sequence[Settings]
 Progress = Callable[[int, int], None]
+Yes = Literal[True]
+No = Literal[False]
 
 
 class Keywords(TypedDict, total=False):
@@ -1071,15 +1074,15 @@ class TinyLM(Network):
 
     @overload
     def complete(
-        self, prompt: Texts, max_new_tokens: int = 200, *, details: Literal[False] = ..., **options: Unpack[Keywords]
+        self, prompt: Texts, max_new_tokens: int = 200, *, details: No = ..., **options: Unpack[Keywords]
     ) -> Texts: ...
     @overload
     def complete(
-        self, prompt: str, max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
+        self, prompt: str, max_new_tokens: int = 200, *, details: Yes, **options: Unpack[Keywords]
     ) -> "Completion": ...
     @overload
     def complete(
-        self, prompt: list[str], max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
+        self, prompt: list[str], max_new_tokens: int = 200, *, details: Yes, **options: Unpack[Keywords]
     ) -> list["Completion"]: ...
     def complete(
         self, prompt: Texts, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
@@ -1089,33 +1092,41 @@ class TinyLM(Network):
         The options are temperature, top_k, top_p, min_p, repetition_penalty, seed or generator, stop, slide and cache.
         """
         many = isinstance(prompt, list | tuple)
-        prompts = [check_text("the prompt", text) for text in (prompt if many else [prompt])]
-        results = Writer(self, prompts, max_new_tokens, details=details, **options).finish()
+        prompts = label_items("prompts", prompt) if many else {"": prompt}
+        results = list(Writer(self, prompts, False, max_new_tokens, details=details, **options).finish())
         return results if many else results[0]
 
     @overload
     def chat(
-        self,
-        messages: Messages,
-        max_new_tokens: int = 200,
-        *,
-        details: Literal[False] = ...,
-        **options: Unpack[Keywords],
+        self, messages: Messages, max_new_tokens: int = 200, *, details: No = ..., **options: Unpack[Keywords]
     ) -> str: ...
     @overload
     def chat(
-        self, messages: Messages, max_new_tokens: int = 200, *, details: Literal[True], **options: Unpack[Keywords]
+        self, messages: Messages, max_new_tokens: int = 200, *, details: Yes, **options: Unpack[Keywords]
     ) -> "Completion": ...
+    @overload
     def chat(
-        self, messages: Messages, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
-    ) -> "str | Completion":
-        """The assistant's reply to [{"role": "system", "user" or "assistant", "content": text}, ...]."""
-        return Writer(self, [check_messages(messages)], max_new_tokens, details=details, **options).finish()[0]
+        self, messages: Sequence[Messages], max_new_tokens: int = 200, *, details: No = ..., **options: Unpack[Keywords]
+    ) -> list[str]: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], max_new_tokens: int = 200, *, details: Yes, **options: Unpack[Keywords]
+    ) -> list["Completion"]: ...
+    def chat(
+        self, messages: Any, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
+    ) -> Any:
+        """The reply to [{"role": "system", "user" or "assistant", "content": text}, ...], or a list for a list of such.
+
+        If the last message is the assistant's, the reply is the rest of it.
+        """
+        many = any(isinstance(item, list | tuple) for item in as_list(messages))
+        prompts = label_items("conversations", messages) if many else {"": messages}
+        results = list(Writer(self, prompts, True, max_new_tokens, details=details, **options).finish())
+        return results if many else results[0]
 
     def stream(self, prompt: str | Messages, max_new_tokens: int = 200, **options: Unpack[Keywords]) -> Iterator[str]:
         """`complete` for a string or `chat` for messages, in pieces as they come."""
-        prompt = prompt if isinstance(prompt, str) else check_messages(prompt)
-        return Writer(self, [prompt], max_new_tokens, **options).stream()
+        return Writer(self, {"": prompt}, not isinstance(prompt, str), max_new_tokens, **options).stream()
 
     def encode_chat(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """A whole conversation's ids, and a mask that is true on each reply and its end token, for fine-tuning."""
@@ -1138,7 +1149,9 @@ class TinyLM(Network):
         """
         many = isinstance(text, list | tuple)
         tokenizer = require_tokenizer(self)
-        texts = [ScoredText(tokenizer, context, one) for one in (text if many else [text])]
+        context = compose_hangul(tokenizer, check_text("context", context))
+        labelled = label_items("texts", text) if many else {"": text}
+        texts = map_labelled(functools.partial(ScoredText, tokenizer, context), labelled)
         stride = max(1, self.block_size // 2) if stride is None else stride
         check_integer("stride", stride, 1, self.block_size)
         predict_texts(self, texts, stride, progress)
@@ -1547,6 +1560,10 @@ class Tokenizer:
         with stage_files(path.parent) as stage:
             (stage / path.name).write_bytes(self.source)
 
+    def __str__(self) -> str:
+        name = "byte-level BPE" if getattr(self._codec, "merges", None) else self.kind
+        return f"{name}, {self.vocab_size:,} tokens"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self.files)
 
@@ -1773,26 +1790,26 @@ class Completion:
 
 
 class Writer:
-    """One call of `complete`, `stream` or `chat`. Its prompts are strings, or else conversations."""
+    """One call of `complete`, `stream` or `chat`."""
 
-    def __init__(self, model: TinyLM, prompts: Sequence[Any], /, max_new_tokens: int, **options: Any) -> None:
+    def __init__(self, model: TinyLM, prompts: Labelled, is_chat: bool, /, max_new_tokens: int, **options: Any) -> None:
         for name in options:
             check_choice("an option", name, (*Keywords.__annotations__, "details"))
-        tokenizer = require_tokenizer(model)
-        device = model.tok.weight.device
         self.model = model
-        self.chat = None if all(isinstance(prompt, str) for prompt in prompts) else ChatFormat(tokenizer)
+        self.tokenizer = tokenizer = require_tokenizer(model)
+        self.chat = ChatFormat(tokenizer) if is_chat else None
         self.cache = options.pop("cache", None)
         if self.cache is not None and not hasattr(self.cache, "_shelf"):  # each copy of this file has its class
             raise TypeError(f"cache must be a PromptCache(), not {self.cache!r:.60}")
 
         stops = as_list(options.pop("stop", None)) + (self.chat.stops if self.chat else [])
-        stops = [check_stop(tokenizer, stop) for stop in stops]
-        stop_ids = [tokenizer.vocab[stop] for stop in stops if stop in tokenizer._codec.special]
+        self.stops = [check_stop(tokenizer, stop) for stop in stops]
+        stop_ids = [tokenizer.vocab[stop] for stop in self.stops if stop in tokenizer._codec.special]
         ends = frozenset([*tokenizer.end_ids, *as_list(model.config.eos_token_id), *stop_ids])
         slide = options.pop("slide", None)
         slide = max(1, model.block_size // 4) if slide is None else slide
-        limits = Limits(model.block_size, slide, max_new_tokens, ends)
+        self.limits = Limits(model.block_size, slide, max_new_tokens, ends)
+        self.hidden = ends | tokenizer.special_ids
 
         if (seed := options.pop("seed", None)) is not None:
             check_integer("seed", seed, 0, 2**64 - 1)
@@ -1801,47 +1818,54 @@ class Writer:
             options["generator"] = torch.Generator().manual_seed(int(seed))
         self.sampler = Sampler(**options)
         if unused := tokenizer.list_unused_rows(model.vocab_size):
-            self.sampler.banned = torch.tensor(unused, device=device)
+            self.sampler.banned = torch.tensor(unused, device=model.tok.weight.device)
+        self.texts = dict(map_labelled(self.start_row, prompts))
 
-        hidden = ends | tokenizer.special_ids
-        self.texts: dict[Row, tuple[Detokenizer, StopMatcher]] = {}
-        for prompt in prompts:
-            if self.chat:
-                ids, space = self.chat.encode_prompt(prompt, model.block_size), ""
-            else:
-                ids, space = encode_typed(tokenizer, prompt)
-            row = Row(ids, limits)
-            self.texts[row] = (Detokenizer(tokenizer, row.window, hidden, space), StopMatcher(stops))
-            if space and tokenizer._unspaced is not None:  # the first token has to bring it
-                self.sampler.banned_first[row] = tokenizer._unspaced.to(device)
+    def start_row(self, prompt: Any) -> tuple[Row, tuple["Detokenizer", "StopMatcher", "Stripper"]]:
+        if self.chat:
+            messages = check_messages(prompt)
+            begun = messages[-1]["content"] if is_unfinished(messages[-1]) else ""
+            ids, space = self.chat.encode_prompt(messages, self.model.block_size)
+        else:
+            begun = ""
+            text = compose_hangul(self.tokenizer, check_text("the prompt", prompt))
+            ids, space = encode_typed(self.tokenizer, text, self.tokenizer.encode_prompt)
+        row = Row(ids, self.limits)
+        if space and self.tokenizer._unspaced is not None:  # the first token has to bring it
+            self.sampler.banned_first[row] = self.tokenizer._unspaced.to(self.model.tok.weight.device)
+        detokenizer = Detokenizer(self.tokenizer, row.window, self.hidden, space)
+        return row, (detokenizer, StopMatcher(self.stops, begun), Stripper(started=bool(begun.strip())))
 
-    def write(self) -> Iterator[tuple[Row, str]]:
+    def write(self) -> Generator[tuple[Row, str], None, None]:
         """A piece of text for each token, maybe empty."""
         for row, token in self.model._run(list(self.texts), self.sampler, self.cache):
-            detokenizer, stops = self.texts[row]
+            detokenizer, stops, stripper = self.texts[row]
             piece = detokenizer.feed(token, is_last=bool(row.finish_reason))
             piece = stops.feed(piece, is_last=bool(row.finish_reason))
             if stops.found:
                 row.finish_reason = "stop"
-            yield row, piece
+            yield row, stripper.feed(piece) if self.chat else piece
 
     def stream(self) -> Iterator[str]:
         if self.sampler.details:
             raise ValueError("stream gives only text: ask complete or chat for details")
-        pieces = (piece for _, piece in self.write())
-        return (piece for piece in (strip_pieces(pieces) if self.chat else pieces) if piece)
+        return (piece for _, piece in self.write() if piece)
 
-    def finish(self) -> list[Any]:
+    def finish(self, progress: Progress | None = None) -> Iterator[Any]:
+        """Each prompt's result, as soon as it and all before it are written."""
         pieces: dict[Row, list[str]] = {row: [] for row in self.texts}
-        for row, piece in self.write():
-            pieces[row].append(piece)
-        results = []
-        for row in self.texts:
-            text = "".join(pieces[row]).strip() if self.chat else "".join(pieces[row])
-            read = min(len(row.prompt), self.model.block_size)
-            completion = Completion(text, row.ids, row.logprobs, row.finish_reason, read)
-            results.append(completion if self.sampler.details else text)
-        return results
+        done = 0
+        with contextlib.closing(self.write()) as written:
+            for row in self.texts:
+                while not row.finish_reason:
+                    writing, piece = next(written)
+                    pieces[writing].append(piece)
+                    done += bool(writing.finish_reason)
+                    if progress:
+                        progress(done, len(self.texts))
+                text = "".join(pieces.pop(row))
+                read = min(len(row.prompt), self.model.block_size)
+                yield Completion(text, row.ids, row.logprobs, row.finish_reason, read) if self.sampler.details else text
 
 
 class Detokenizer:
@@ -1882,9 +1906,10 @@ class Detokenizer:
 class StopMatcher:
     """Lets text through up to the earliest stop string, holding back whatever may yet become one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], begun: str) -> None:
         self.stops = stops
-        self.held = ""
+        self.held = begun  # a stop string may start in a reply's given start
+        self.given = len(begun)  # how much of what is held is that
         self.found = False
 
     def feed(self, piece: str, is_last: bool) -> str:
@@ -1895,23 +1920,28 @@ class StopMatcher:
                 starts = range(max(0, len(text) - len(stop) + 1), end)
                 end = next((start for start in starts if stop.startswith(text[start:])), end)
         for stop in self.stops:
-            if 0 <= text.find(stop) <= end:
-                end = text.find(stop)
+            if 0 <= (start := text.find(stop, max(0, self.given - len(stop) + 1))) <= end:
+                end = start
                 self.found = True
+        piece = text[self.given : end]
         self.held = text[end:]
-        return text[:end]
+        self.given = max(0, self.given - end)
+        return piece
 
 
-def strip_pieces(pieces: Iterable[str]) -> Iterator[str]:
-    """The pieces, without whitespace at the start or the end of their whole."""
-    held = ""
-    started = False
-    for piece in pieces:
-        text = held + piece if started else piece.lstrip()
+@dataclasses.dataclass
+class Stripper:
+    """Lets text through without the whitespace at the start and the end of the whole."""
+
+    started: bool
+    held: str = ""
+
+    def feed(self, piece: str) -> str:
+        text = self.held + piece if self.started else piece.lstrip()
         piece = text.rstrip()
-        held = text[len(piece) :]
-        started |= bool(piece)
-        yield piece
+        self.held = text[len(piece) :]
+        self.started |= bool(piece)
+        return piece
 
 
 def check_stop(tokenizer: Tokenizer, stop: Any) -> str:
@@ -1925,13 +1955,12 @@ def check_stop(tokenizer: Tokenizer, stop: Any) -> str:
     return stop
 
 
-def encode_typed(tokenizer: Tokenizer, prompt: str) -> tuple[list[int], str]:
+def encode_typed(tokenizer: Tokenizer, prompt: str, encode: Callable[[str], list[int]]) -> tuple[list[int], str]:
     """The ids, and a last space if that is left out, to be written by the model as the start of its next word."""
-    prompt = compose_hangul(tokenizer, check_text("the prompt", prompt))
-    ids = tokenizer.encode_prompt(prompt)
+    ids = encode(prompt)
     if not ids:
         raise ValueError(f"the prompt {prompt!r} is empty: it needs at least one token")
-    if prompt.endswith(" ") and (shorter := tokenizer.encode_prompt(prompt[:-1])):
+    if prompt.endswith(" ") and (shorter := encode(prompt[:-1])):
         is_own_token = shorter == ids[:-1] and tokenizer._unspaced is not None
         if is_own_token or shorter == ids:
             return shorter, " "
@@ -1967,7 +1996,6 @@ class ScoredText:
     """A token that holds both the context's end and the text's start is the text's, as " park" is after "the "."""
 
     def __init__(self, tokenizer: Tokenizer, context: str, text: Any) -> None:
-        context = compose_hangul(tokenizer, check_text("context", context))
         text = compose_hangul(tokenizer, check_text("the text to score", text))
         self.ids = tokenizer.encode_prompt(context + text)
         unscored, _ = find_boundary(tokenizer, self.ids, tokenizer.encode_prompt(context))
@@ -2045,6 +2073,7 @@ HARNESS_CHAT = """\
 {%- endfor -%}
 {%- if add_generation_prompt -%}<|assistant|>{%- endif -%}"""
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation\b")
+EXAMPLE_CHAT = "a list such as [{'role': 'user', 'content': 'Hi'}]"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TEMPLATE_SECONDS = 2  # of work for a template, and more for a long conversation
 TEMPLATE_BYTES = 2**27  # of all that it builds, likewise
@@ -2052,25 +2081,33 @@ TEMPLATE_BYTES = 2**27  # of all that it builds, likewise
 
 def check_messages(messages: Any) -> Messages:
     """The messages, checked, as transformers hands them to a template. Each content is one string."""
-    example = "a list such as [{'role': 'user', 'content': 'Hi'}]"
-    if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
-        raise TypeError(f"messages must be {example}, not {messages!r:.60}")
+    if not isinstance(messages, list | tuple):
+        raise TypeError(f"messages must be {EXAMPLE_CHAT}, not {messages!r:.60}")
     if not messages:
-        raise ValueError(f"messages is empty: pass {example}")
+        raise ValueError(f"messages is empty: pass {EXAMPLE_CHAT}")
     roles = ["system", "user", "assistant"]
-    plain = [{key: value for key, value in message.items() if value is not None} for message in messages]
-    for message in plain:
-        check_choice("a message's role", message.get("role"), roles)
-        if "tool_calls" in message and "tool" not in roles:
-            roles.append("tool")
-        if "content" in message or "tool_calls" not in message:
-            parts = content if isinstance(content := message.get("content"), list) else [content]
-            texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-            message["content"] = "".join(check_text("a message's content", text) for text in texts)
-        if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
-            message["reasoning_content"] = reasoning[0]
-            message.setdefault("thinking", reasoning[0])
+    return map_labelled(functools.partial(check_message, roles), label_items("messages", messages))
+
+
+def check_message(roles: list[str], message: Any) -> Settings:
+    if not isinstance(message, Mapping):
+        raise TypeError(f"{message!r:.60} is not a dict: messages must be {EXAMPLE_CHAT}")
+    plain = {key: value for key, value in message.items() if value is not None}
+    check_choice("a message's role", plain.get("role"), roles)
+    if "tool_calls" in plain and "tool" not in roles:
+        roles.append("tool")
+    if "content" in plain or "tool_calls" not in plain:
+        parts = content if isinstance(content := plain.get("content"), list) else [content]
+        texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+        plain["content"] = "".join(check_text("a message's content", text) for text in texts)
+    if reasoning := [plain[key] for key in REASONING_KEYS if key in plain]:
+        plain["reasoning_content"] = reasoning[0]
+        plain.setdefault("thinking", reasoning[0])
     return plain
+
+
+def is_unfinished(last: Settings) -> bool:
+    return last["role"] == "assistant" and "tool_calls" not in last
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -2253,17 +2290,33 @@ class ChatFormat:
                 run += part
         return ids + encode(run)
 
-    def encode_prompt(self, messages: Messages, block_size: int) -> list[int]:
-        """The conversation, less the oldest turns that do not fit. A system message at its start stays."""
+    def render_prompt(self, messages: Messages) -> str:
+        """Up to where the model is to write."""
+        if not is_unfinished(last := messages[-1]):
+            return self.render(messages, is_prompt=True)
+        marked = {**last, "content": last["content"] + self.cut}
+        text, cut, _ = self.render([*messages[:-1], marked]).rpartition(self.cut)
+        if not cut:
+            raise ValueError("the chat template leaves the last message out, so it cannot be continued")
+        return text
+
+    def encode_prompt(self, messages: Messages, block_size: int) -> tuple[list[int], str]:
+        """As `encode_typed`, less the oldest turns that do not fit. A system message at the start stays."""
         self.check_roles(messages)
         messages = map_texts(messages, self.disguise)
         system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
         starts = [n for n, message in enumerate(messages) if n == len(system) or message["role"] == "user"]
         starts = starts or [len(messages)]
-        encode = functools.cache(lambda start: self.encode(self.render([*system, *messages[start:]], is_prompt=True)))
-        if len(last := encode(starts[-1])) > block_size:
-            raise ValueError(f"the last turn takes {len(last)} tokens, but the window holds {block_size}: shorten it")
-        return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)) <= block_size)])
+
+        @functools.cache
+        def encode(start: int) -> tuple[list[int], str]:
+            text = self.render_prompt([*system, *messages[start:]])
+            is_typed = is_unfinished(messages[-1]) and messages[-1]["content"]
+            return encode_typed(self.tokenizer, text, self.encode) if is_typed else (self.encode(text), "")
+
+        if (last := len(encode(starts[-1])[0])) > block_size:
+            raise ValueError(f"the last turn takes {last} tokens, but the window holds {block_size}: shorten it")
+        return encode(starts[bisect.bisect_left(starts, True, key=lambda start: len(encode(start)[0]) <= block_size)])
 
     def encode_with_mask(self, messages: Messages) -> tuple[list[int], list[bool]]:
         """A token counts if any of it is a reply's. Each stretch's tokens are counted among its neighbours'."""
@@ -2645,7 +2698,7 @@ TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKEN
 LOCK = ".tinyllm-lock"
 PENDING = ".tinyllm-new"  # a folder of new files on their way in. Once it has config.json, they are the model
 GONE = ".gone"  # ends the name of an empty file there, which says that the new model has no such file
-EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13, 0x701C928E, 0x5AAE7F6C)  # of this file, by `compute_checksum`
+EARLIER_RELEASES = (0xE8F761B7, 0x56F3DF13, 0x701C928E, 0x5AAE7F6C, 0xC39E998C)  # of this file, by `compute_checksum`
 HUB_ADVICE = {
     "ModuleNotFoundError": "pip install huggingface_hub",
     "GatedRepoError": "it is gated, so accept its terms on its page and run `hf auth login`",
@@ -3002,6 +3055,21 @@ def strip_padding(ids: Tensor, attention_mask: Any) -> list[list[int]]:
     return prompts
 
 
+def label_items(name: str, items: Iterable[Any]) -> Labelled:
+    return {f"{name}[{n}]: ": item for n, item in enumerate(items)}
+
+
+def map_labelled(work: Callable[[Any], Item], items: Labelled) -> list[Item]:
+    results = []
+    for label, item in items.items():
+        try:
+            results.append(work(item))
+        except (TypeError, ValueError) as error:
+            error.args = (f"{label}{error}",)
+            raise
+    return results
+
+
 def as_list(value: Any) -> list[Any]:
     """None, one thing or several, as a list."""
     if isinstance(value, list | tuple | set):
@@ -3056,7 +3124,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Write, chat and score text with a small GPT.")
     add = parser.add_argument
     mode = parser.add_mutually_exclusive_group().add_argument
-    add("prompt", nargs="?", help="the text to continue (default: read from a pipe)")
+    text = parser.add_mutually_exclusive_group().add_argument
+    text("prompt", nargs="?", help="the text to continue (default: read from a pipe)")
+    text("--prompts", metavar="FILE", help="a prompt a line, or with --chat a message; prints JSON lines. - is a pipe")
     add("--model", help="a folder, a checkpoint or a Hub id (default: this file's folder, else the current one)")
     mode("--chat", action="store_true", help="hold a conversation; Ctrl-D ends it")
     mode("--score", metavar="FILE", help="print how well the model predicts a UTF-8 text file")
@@ -3102,12 +3172,30 @@ def load_model(cls: type[TinyLM], args: argparse.Namespace) -> TinyLM:
     raise FileNotFoundError(f"found no model in {' or '.join(map(str, places))}: name one with --model")
 
 
+def start_writer(model: TinyLM, prompts: Labelled, is_chat: bool, options: Settings) -> Writer:
+    writer = Writer(model, prompts, is_chat, **options)
+    for label, row in zip(prompts, writer.texts, strict=True):
+        if len(row.window) < len(row.prompt):
+            notice = f"the model sees only the last {len(row.window):,} of the prompt's {len(row.prompt):,} tokens"
+            print(f"[{label}{notice}]", file=sys.stderr)
+    return writer
+
+
+def make_progress(unit: str) -> Progress:
+    shown = time.monotonic()
+
+    def progress(done: int, total: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown > 1:
+            print(f"[{done:,} of {total:,} {unit}]", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr)
+            shown = time.monotonic()
+
+    return progress
+
+
 def print_stream(model: TinyLM, prompt: str | Messages, options: Settings) -> str:
-    writer = Writer(model, [prompt], **options)
+    writer = start_writer(model, {"": prompt}, not isinstance(prompt, str), options)
     (row,) = writer.texts
-    if len(row.window) < len(row.prompt):
-        notice = f"the model sees only the last {len(row.window):,} of the prompt's {len(row.prompt):,} tokens"
-        print(f"[{notice}]", file=sys.stderr)
     started = time.perf_counter()
     text = ""
     print(prompt if isinstance(prompt, str) else "", end="", flush=True)
@@ -3119,9 +3207,22 @@ def print_stream(model: TinyLM, prompt: str | Messages, options: Settings) -> st
     return text
 
 
-def hold_chat(model: TinyLM, system: str | None, first_line: str, options: Settings) -> None:
-    history = [] if system is None else [{"role": "system", "content": system}]
-    Writer(model, [[*history, {"role": "user", "content": ""}]], **options)  # fail before anything is typed
+def print_completions(model: TinyLM, path: str, history: Messages | None, options: Settings) -> None:
+    """With a `history`, each line is a user's message that follows it."""
+    text = sys.stdin.read() if path == "-" else read_text(path)
+    lines = {f"line {n}: ": line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not lines:
+        raise ValueError(f"{path} holds no prompt: put one on each line")
+    prompts: Labelled = lines
+    if history is not None:
+        prompts = {label: [*history, {"role": "user", "content": line}] for label, line in lines.items()}
+    writer = start_writer(model, prompts, history is not None, {**options, "details": True})
+    for line, completion in zip(lines.values(), writer.finish(make_progress("prompts")), strict=True):
+        print(json.dumps({"prompt": line, **vars(completion)}, ensure_ascii=False), flush=True)
+
+
+def hold_chat(model: TinyLM, history: Messages, first_line: str, options: Settings) -> None:
+    Writer(model, {"": [*history, {"role": "user", "content": ""}]}, True, **options)  # fail before anything is typed
     is_typed = sys.stdin.isatty()
     if is_typed:
         with contextlib.suppress(ImportError):
@@ -3132,7 +3233,7 @@ def hold_chat(model: TinyLM, system: str | None, first_line: str, options: Setti
             message = {"role": "user", "content": line}
             try:
                 reply = print_stream(model, [*history, message], options)
-                history += [message, {"role": "assistant", "content": reply}]
+                history = [*history, message, {"role": "assistant", "content": reply}]
             except ValueError as error:  # a bad message need not end the conversation
                 if not is_typed:
                     raise
@@ -3140,24 +3241,18 @@ def hold_chat(model: TinyLM, system: str | None, first_line: str, options: Setti
 
 
 def print_score(model: TinyLM, path: str) -> None:
-    shown = time.monotonic()
-
-    def progress(done: int, total: int) -> None:
-        nonlocal shown
-        if time.monotonic() - shown > 1:
-            print(f"scored {done:,} of {total:,} tokens", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr)
-            shown = time.monotonic()
-
-    score = model.score(read_text(path), progress=progress)
+    score = model.score(read_text(path), progress=make_progress("tokens scored"))
     print(f"{len(score.logprobs):,} tokens: loss {score.loss:.4f}, perplexity {score.perplexity:.2f}, ", end="")
     print(f"{score.bits_per_char:.4f} bits per character")
 
 
 def print_info(model: TinyLM) -> None:
-    facts = {**vars(model.config), "parameters": f"{sum(p.numel() for p in model.parameters()):,}"}
+    facts = {name: value for name, value in vars(model.config).items() if value is not None}
+    if model.config.positions != "rope":
+        del facts["rope_theta"]
+    facts["parameters"] = f"{sum(p.numel() for p in model.parameters()):,}"
     try:
-        tokenizer = require_tokenizer(model)
-        facts["tokenizer"] = f"{tokenizer.kind}, {tokenizer.vocab_size:,} tokens"
+        facts["tokenizer"] = require_tokenizer(model)
     except ValueError as error:
         facts["tokenizer"] = error
     for name, value in (facts | {MODEL_FILE: __version__}).items():
@@ -3191,6 +3286,8 @@ def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
     names = ("max_new_tokens", *Keywords.__annotations__)
     options = {name: value for name, value in vars(args).items() if name in names and value is not None}
 
+    history = [] if args.system is None else [{"role": "system", "content": args.system}]
+
     def command() -> None:
         if args.system is not None and not args.chat:
             raise ValueError("--system is for --chat")
@@ -3199,14 +3296,18 @@ def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
             print_info(model)
         elif args.score:
             print_score(model, args.score)
+        elif args.prompts is not None:
+            print_completions(model, args.prompts, history if args.chat else None, options)
         elif args.chat:
-            hold_chat(model, args.system, args.prompt or "", options | {"cache": PromptCache()})
+            hold_chat(model, history, args.prompt or "", options | {"cache": PromptCache()})
         elif args.prompt is not None:
             print_stream(model, args.prompt, options)
         elif not sys.stdin.isatty():
             print_stream(model, sys.stdin.read().removesuffix("\n"), options)
         else:
-            raise ValueError('give a prompt such as "Once upon a time", or one of --chat, --score and --info')
+            raise ValueError(
+                'give a prompt such as "Once upon a time", or one of --prompts, --chat, --score and --info'
+            )
 
     return run_command(command)
 

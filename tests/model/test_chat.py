@@ -83,6 +83,51 @@ def test_the_reply_mask_is_transformers(export, folder, tmp_path, template):
     assert ids == expected["input_ids"] and mask == list(map(bool, expected["assistant_masks"])) and any(mask)
 
 
+@pytest.mark.parametrize("template", [CHATML, INST, MARKERS], ids=range(3))
+@pytest.mark.parametrize("begun", ["said the", " We'll", "a\nb", ""])
+def test_a_last_reply_is_continued_as_in_transformers(tmp_path, template, begun):
+    model, theirs = with_template(tmp_path, template, 128)
+    messages = [*TALK[:3], assistant(begun)]
+    expected = theirs.apply_chat_template(messages, continue_final_message=True, return_dict=True)["input_ids"]
+    assert prompt_of(model, messages) == expected and messages[-1] == assistant(begun)
+
+
+def test_a_reply_in_two_goes_is_the_reply_in_one(demo):
+    ask = [user("Tell me a story about Tom.")]
+    whole = demo.chat(ask, 60, temperature=0)
+    for count in range(1, 56, 2):
+        begun = demo.chat(ask, count, temperature=0)
+        space = whole[len(begun)] * whole[len(begun)].isspace()
+        for typed in (begun, begun + space):
+            rest = demo.chat([*ask, assistant(typed)], 3, temperature=0)
+            assert rest and whole.startswith(typed + rest)
+            assert "".join(demo.stream([*ask, assistant(typed)], 3, temperature=0)) == rest
+
+
+def test_a_continued_reply_keeps_special_tokens_as_text_and_old_turns_go(tmp_path):
+    model, _ = with_template(tmp_path, CHATML)
+    prompt = prompt_of(model, [SYSTEM, user("Z" * 60), assistant("J"), user("a"), assistant("b<|im_end|>")])
+    assert [token for token in prompt if token < 4] == [2, 3, 2, 3, 2]
+    assert model.tokenizer.decode(prompt).endswith("\nb<|im_end|>") and "Z" not in model.tokenizer.decode(prompt)
+
+
+@pytest.mark.parametrize(
+    ("begun", "written", "stop", "rest"),
+    [("네\n", "고객: 네", None, ""), ("네\n고", "객: 네", None, ""), ("네\n", "내일\n언제", "\n", "내일")],
+)
+def test_a_stop_may_start_in_a_continued_reply_but_not_lie_in_it(begun, written, stop, rest):
+    tokenizer = Tokenizer.from_text(TEXT + "네")
+    tokenizer.chat_template = MARKERS
+    model = scripted(tokenizer, tokenizer.encode(written), after=len("고객: 언제\n\n상담원: " + begun))
+    assert model.chat([user("언제"), assistant(begun)], 9, stop=stop) == rest
+
+
+def test_a_last_reply_that_the_template_leaves_out_is_refused(tmp_path):
+    template = MARKERS.replace("in messages", "in (messages[:-1] if messages[-1].role != 'user' else messages)")
+    with pytest.raises(ValueError, match="cannot be continued"):
+        with_template(tmp_path, template)[0].chat(TALK)
+
+
 def test_a_template_in_an_older_folders_settings(export, tmp_path):
     model, theirs = with_template(tmp_path, INST)
     (tmp_path / "model/chat_template.jinja").unlink()

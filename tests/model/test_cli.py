@@ -1,3 +1,6 @@
+import io
+import itertools
+import json
 import os
 import shutil
 import signal
@@ -6,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TEXT, python, scripted, tiny
+from helpers import ROOT, TEXT, python, scripted, tiny, user
 from reference import Twin, scramble
 
 from modeling_tinyllm import Tokenizer, __version__, main
@@ -34,7 +37,8 @@ def test_the_current_folder_is_the_second_choice(folder, tmp_path):
     output = python(shutil.copy(SCRIPT, tmp_path), "--info", cwd=folder).stdout
     facts = dict(line.split(None, 1) for line in output.splitlines())
     assert facts["n_head"] == "4" and facts["parameters"] == f"{sum(p.numel() for p in Twin().parameters()):,}"
-    assert facts["tokenizer"] == "bytes, 300 tokens" and facts["modeling_tinyllm.py"] == __version__
+    assert facts["tokenizer"] == "byte-level BPE, 300 tokens" and facts["modeling_tinyllm.py"] == __version__
+    assert "rope_theta" not in facts and "None" not in facts.values()
 
 
 def test_a_piped_prompt_in_a_locale_that_is_not_utf8(tmp_path):
@@ -65,6 +69,63 @@ def test_score_of_a_file_as_windows_saves_it(model, folder, capsys):
     (folder / "text.txt").write_text(TEXT, "utf-8-sig", newline="\r\n")
     assert main(["--model", str(folder), "--score", str(folder / "text.txt")]) == 0
     assert f"loss {model.score(TEXT).loss:.4f}" in capsys.readouterr().out
+
+
+PROMPTS = ["Once upon a time", 'She said, "고객\u2028\\n', "  Tom had a ", "Once upon a time"]
+
+
+def read_records(capsys):
+    return [json.loads(line) for line in capsys.readouterr().out.split("\n")[:-1]]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
+@pytest.mark.parametrize(("gap", "end"), [("\n", ""), ("\n\n \t\n", "\n\n")])
+def test_a_file_of_prompts_as_people_save_it(demo, tmp_path, capsys, encoding, newline, gap, end):
+    (tmp_path / "질문.txt").write_text(end + gap.join(PROMPTS) + end, encoding, newline=newline)
+    assert main(["--prompts", str(tmp_path / "질문.txt"), "-n", "9", "--seed", "1", "--stop", "."]) == 0
+    expected = demo.complete(PROMPTS, 9, seed=1, stop=".", details=True)
+    assert read_records(capsys) == [{"prompt": p, **vars(c)} for p, c in zip(PROMPTS, expected, strict=True)]
+
+
+def test_piped_prompts_as_messages(demo):
+    lines = ["Tell me a story about Tom.", "Tell me a story about Lily."]
+    piped = ("\ufeff" + "\r\n\r\n".join(lines)).encode()
+    output = python(SCRIPT, "--prompts", "-", "--chat", "-n", 12, "--temperature", 0, input=piped).stdout
+    replies = [(line, demo.chat([user(line)], 12, temperature=0)) for line in lines]
+    assert [(record["prompt"], record["text"]) for record in map(json.loads, output.splitlines())] == replies
+
+
+def test_many_prompts_come_in_order_and_as_they_are_done(model, folder, monkeypatch):
+    prompts = [TEXT[n % 60 : n % 60 + 1 + n % 7] + "." for n in range(150)]
+    (folder / "prompts.txt").write_text("\n".join(prompts), "utf-8")
+    monkeypatch.setattr("time.monotonic", itertools.count().__next__)
+    monkeypatch.setattr("sys.stdout", both := io.StringIO())
+    monkeypatch.setattr("sys.stderr", both)
+    assert (
+        main(["--model", str(folder), "--prompts", str(folder / "prompts.txt"), "-n", "5", "--temperature", "0"]) == 0
+    )
+    lines = both.getvalue().split("\n")
+    texts = [json.loads(line)["text"] for line in lines if line.startswith("{")]
+    assert texts == [model.complete(prompt, 5, temperature=0) for prompt in prompts]
+    assert lines.index("[128 of 150 prompts]") > [line[:1] for line in lines].index("{")
+
+
+def test_a_bad_prompt_is_named_by_its_line_before_any_is_written(tmp_path, capsys):
+    model = tiny()
+    model.tokenizer = Tokenizer.from_text("abc")
+    model.save_pretrained(tmp_path)
+    command = ["--model", str(tmp_path), "--prompts", str(tmp_path / "prompts.txt")]
+    for content, encoding, message in [
+        ("a\n\nb\naéc\n", "utf-8", "line 4: 'é' (U+00E9) is not in the vocabulary"),
+        ("\n \n", "utf-8-sig", "holds no prompt"),
+        ("abc", "utf-16", "is not UTF-8 text"),
+    ]:
+        (tmp_path / "prompts.txt").write_text(content, encoding)
+        assert main(command) == 1
+        out, error = capsys.readouterr()
+        assert not out and message in error
+    (tmp_path / "prompts.txt").write_text("a\n" + "b" * 20)
+    assert main(command) == 0 and "line 2: the model sees only the last 16 of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
