@@ -6,6 +6,7 @@ from typing import Any
 from modeling_tinyllm import TinyLM, Tokenizer
 
 from .ends import Declared
+from .licenses import License
 from .proof import Evidence
 from .report import Facts
 
@@ -18,3 +19,4 @@ class Found:
     generation: dict[str, Any]  # the source's generation_config.json
     facts: Facts
     evidence: Evidence | None = None  # a live model's own logits
+    license: License = License()  # a source folder's

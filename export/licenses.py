@@ -1,7 +1,14 @@
-"""The licence identifiers that the Hugging Face Hub accepts in a model card."""
+"""A model's licence: one that the user names, which the Hugging Face Hub must know, or the source's own."""
 
 import difflib
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from .front_matter import read_metadata
+
+LICENSE_FILES = "LICEN[CS]E*"
 IDENTIFIERS = """
 afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0
 bigscience-openrail-m bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0
@@ -12,6 +19,31 @@ fair-noncommercial-research-license gemma gfdl gpl gpl-2.0 gpl-3.0 grok2-communi
 lgpl-2.1 lgpl-3.0 lgpl-lr llama2 llama3 llama3.1 llama3.2 llama3.3 llama4 lppl-1.3c mit mpl-2.0 ms-pl ncsa odbl odc-by
 ofl-1.1 openmdw-1.0 openmdw-1.1 openrail openrail++ osl-3.0 other pddl postgresql unknown unlicense wtfpl zlib
 """
+
+
+@dataclass(frozen=True)
+class License:
+    metadata: dict[str, str] = field(default_factory=dict)  # `license`, `license_name` and so on, as YAML
+    files: list[Path] = field(default_factory=list)
+
+    @property
+    def identifier(self) -> str | None:
+        found = re.search(r"\w[\w.+-]*", self.metadata.get("license", ""))
+        return found[0] if found else None
+
+
+def name_license(identifier: str) -> License:
+    return License({"license": json.dumps(identifier.lower())})
+
+
+def read_license(folder: Path) -> License:
+    """What the folder's card states. Without that, a licence file may be about something else, such as code."""
+    card = folder / "README.md"
+    stated = read_metadata(card.read_text("utf-8-sig", "replace")) if card.is_file() else {}
+    if "license" not in stated:
+        return License()
+    metadata = {key: value for key, value in stated.items() if key.startswith("license")}
+    return License(metadata, [path for path in folder.glob(LICENSE_FILES) if path.is_file()])
 
 
 def check_license(identifier: str) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -15,12 +16,14 @@ from .ends import decide_ends
 from .exact import compute_exactly
 from .found import Found
 from .generation import carry_generation
+from .licenses import name_license, read_license
 from .live import examine_module
 from .options import AnyPath, Options, choose_format, name_option, name_tokenizer_options
 from .progress import announce
 from .proof import Proof
-from .report import Report, describe_shape
-from .targets import Destination, choose_destination, choose_targets, write_card
+from .report import Report
+from .summary import describe_model
+from .targets import Destination, choose_destination, choose_targets, describe_text, write_card
 
 
 def export(
@@ -75,10 +78,11 @@ def find_model(source: Any, out: Path, options: Options, default_device: torch.d
         raise TypeError(f"export takes an nn.Module or a path, not a {type(source).__name__}: pass the model itself")
     check_unused(options, ("logits",), "a live model")
     announce(f"reading {source}")
-    checkpoint = read_source(fetch_source(source), options.trust_checkpoint)
+    path = fetch_source(source)
+    checkpoint = read_source(path, options.trust_checkpoint)
     destination = choose_destination(out, checkpoint.files, options)
     announce("converting the weights and the tokenizer")
-    return interpret_checkpoint(checkpoint, options), destination
+    return replace(interpret_checkpoint(checkpoint, options), license=read_license(path)), destination
 
 
 def check_unused(options: Options, names: tuple[str, ...], purpose: str) -> None:
@@ -102,7 +106,8 @@ def attach_text(found: Found, options: Options) -> None:
 def publish(found: Found, destination: Destination, options: Options) -> Report:
     """All is written and checked in a stage, and only then moved into place."""
     model = found.model
-    targets = choose_targets(destination, carry_generation(found.generation, model, options), options)
+    terms = name_license(options.license) if options.license else found.license
+    targets = choose_targets(destination, carry_generation(found.generation, model, options), terms, options)
     for target in targets:
         announce(f"preparing {target.title}")
         target.check_support(model)
@@ -114,7 +119,8 @@ def publish(found: Found, destination: Destination, options: Options) -> Report:
         for target in targets:
             announce(f"checking {target.title}")
             proof = proof.join(target.check(stage, model, found.evidence))
-        about_card = write_card(stage, destination, model, targets, proof, options.license)
+        about_card = write_card(stage, destination, model, targets, proof, terms)
         files = list_files(stage)
-    facts = found.facts | describe_shape(model.config) | proof.facts | about_card | destination.describe_kept(files)
+    facts = describe_model(model) | found.facts | describe_text(model)
+    facts |= proof.facts | about_card | destination.describe_kept(files)
     return Report(destination.folder, files, model.config, proof.max_error, facts, proof.tolerance, proof.divergence)

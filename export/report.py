@@ -31,7 +31,3 @@ class Report:
 
 def count_parameters(model: TinyLM) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-def describe_shape(config: Config) -> Facts:
-    return {"shape": ", ".join(f"{name} {value}" for name, value in vars(config).items() if value is not None)}

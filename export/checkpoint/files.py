@@ -23,6 +23,7 @@ from modeling_tinyllm import (
     read_weights,
 )
 
+from ..licenses import LICENSE_FILES
 from ..options import AnyPath
 from ..tokenizers.kinds import TOKENIZER_FILES
 from .families import TRANSFORMERS_DEFAULTS, add_defaults
@@ -34,6 +35,7 @@ from .survey import refuse_obstacles, survey_checkpoint
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
+HUB_TERMS = ("README.md", LICENSE_FILES)
 HUB_PICKLES = ("pytorch_model*.bin*", "model_*.pt", "meta_*.json")  # fetched only where there are no safetensors
 NANOCHAT_FILE = re.compile(r"model_(\d{6,})\.pt")  # with its settings in meta_ and the same step
 VOCABULARY_KEYS = ("chars", "stoi", "itos")
@@ -54,7 +56,7 @@ class Checkpoint:
 
 def fetch_source(source: AnyPath) -> Path:
     """The path itself, or for a Hub id the files that export reads."""
-    folder = fetch_folder(source, files=HUB_FILES)
+    folder = fetch_folder(source, files=HUB_FILES + HUB_TERMS)
     return folder if any(folder.glob("model.safetensors*")) else fetch_folder(source, files=HUB_PICKLES)
 
 

@@ -50,7 +50,8 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     def build(choices: Choices) -> TinyLM:
         return make_model(match.parts, make_recipe(match, switches, choices))
 
-    facts = {"layout": layout.name + ("" if match.label == "top" else f", under {match.label}")}
+    place = "" if match.label == "top" else f", under the key {match.label}"
+    facts = {"layout": f"the tensors have the {layout.name} layout's names{place}"}
     choices = find_recorded_choices(match, sources)
     if options.sample_text:
         if tokenizer is None:
@@ -64,13 +65,16 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     if layout.may_group_keys:
         check_stated_sizes(model.config, sources)
 
-    facts["tokenizer"] = about_tokenizer
     facts |= {TOPICS[name]: f"{choice.value}, {choice.grounds}" for name, choice in choices.items()}
     if not any(isinstance(settings, Record) for settings in checkpoint.settings.values()):
         facts["assumed"] = f"from the {layout.name} layout: each tensor's role, and all else that is not listed here"
-    facts["dropped"] = ", ".join(list_dropped(checkpoint, match, model)) or "nothing"
+    if dropped := list_dropped(checkpoint, match, model):
+        facts["dropped"] = f"{', '.join(dropped)}, which the model does not need"
     if checkpoint.replaced_objects:
-        facts["not run"] = ", ".join(checkpoint.replaced_objects)
+        facts["not run"] = f"{', '.join(checkpoint.replaced_objects)}: export runs no code that a pickle names"
+    if checkpoint.own_tokenizer and not options.sample_text:  # one of our folders leaves nothing to be found out
+        facts = {}
+    facts["tokenizer"] = about_tokenizer
     ends = Declared(as_list(model.config.eos_token_id), layout.ends_at_bos)
     return Found(model, tokenizer, ends, checkpoint.generation, facts)
 

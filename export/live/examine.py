@@ -221,12 +221,12 @@ def describe_conversion(subject: Subject, recipe: TracedRecipe, window: Length) 
         folded.append("the residual branches' scales")
     if recipe.embedding_norm:
         folded.append("the norm on the embedding")
-    return {
-        "called": subject.author.how,
-        "window": f"{window.value}, from {window.source}",
-        "folded": ", ".join(folded) or "no scale",
-        "dropped": ", ".join(sorted(subject.author.unused)) or "nothing",
-    }
+    facts = {"called": subject.author.how, "window": f"{window.value:,} tokens, from {window.source}"}
+    if folded:
+        facts["folded"] = f"into the weights: {', '.join(folded)}"
+    if subject.author.unused:
+        facts["dropped"] = f"{', '.join(sorted(subject.author.unused))}, which the logits do not depend on"
+    return facts
 
 
 def describe_padding(evidence: Evidence) -> Facts:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..licenses import License
 from ..options import Options
 from .beside import GgufDestination, StockDestination
 from .card import write_card
@@ -12,9 +13,10 @@ from .gguf import Gguf
 from .onnx import GRAPH, OnnxAddOn
 from .stock import Page, StockFolder
 from .target import Target
+from .text import describe_text
 from .transformers import TransformersAdapter
 
-__all__ = ["Destination", "choose_destination", "choose_targets", "write_card"]
+__all__ = ["Destination", "choose_destination", "choose_targets", "describe_text", "write_card"]
 
 
 def choose_destination(out: Path, inputs: list[Path], options: Options) -> Destination:
@@ -28,10 +30,12 @@ def choose_destination(out: Path, inputs: list[Path], options: Options) -> Desti
     return destination
 
 
-def choose_targets(destination: Destination, generation: dict[str, Any], options: Options) -> list[Target]:
+def choose_targets(
+    destination: Destination, generation: dict[str, Any], terms: License, options: Options
+) -> list[Target]:
     """In the order of writing. A folder that has an add-on or a page keeps it."""
     if isinstance(destination, GgufDestination):
-        return [Gguf(destination.file, options.dtype, options.license)]
+        return [Gguf(destination.file, options.dtype, terms.identifier)]
     if isinstance(destination, StockDestination):
         folder = StockFolder(options.dtype, generation)
         return [folder, Page(folder)] if options.onnx or (destination.folder / GRAPH).exists() else [folder]

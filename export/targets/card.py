@@ -1,28 +1,31 @@
 """The model card. It is made from the model alone, so no path or training setting can leak."""
 
-import json
-import re
+import os
+import shutil
 from pathlib import Path
 
 from modeling_tinyllm import TinyLM, read_text
 
+from ..front_matter import read_metadata, set_metadata
+from ..licenses import License
 from ..proof import Proof
 from ..report import Facts
+from ..summary import describe_parts, describe_size
 from .destination import CARD, Destination
+from .example import can_spell
 from .passages import add_markers, mark_passage, refresh_passages
 from .target import Target
-from .text import can_spell
 
 FRONT_MATTER = "---\npipeline_tag: text-generation\ntags: [tinyllm]\n---\n"
 
 
 def write_card(
-    stage: Path, destination: Destination, model: TinyLM, targets: list[Target], proof: Proof, license_id: str | None
+    stage: Path, destination: Destination, model: TinyLM, targets: list[Target], proof: Proof, terms: License
 ) -> Facts:
     """A new card, or the folder's with export's own passages brought up to date."""
     if not (own := targets[0].make_passages(model)):
         return {}
-    passages = {"title": own["title"], "shape": describe_model(model), "proof": proof.claim} | own
+    passages = {"title": own["title"], "shape": describe_shape(model), "proof": proof.claim} | own
     passages["notes"] = " ".join([own["notes"], *(target.note for target in targets if target.note)])
     path = destination.folder / CARD
     old = read_text(path) if path.is_file() and path.stat().st_size else None
@@ -37,25 +40,30 @@ def write_card(
     for target in targets if "\ntags: [tinyllm]\n" in card else ():
         for key, value in target.metadata.items():
             card = set_metadata(card, key, value)
-    if license_id:
-        card = set_metadata(card, "license", json.dumps(license_id.lower()))
+    card, facts = add_license(card, terms, stage, destination)
     if card != old:
         (stage / CARD).write_text(card, "utf-8")
-    return {"card": f"keeps these passages as you edited them, so check them: {', '.join(edited)}"} if edited else {}
+    if edited:
+        facts["card"] = f"keeps these passages as you edited them, so check them: {', '.join(edited)}"
+    return facts
 
 
-def describe_model(model: TinyLM) -> str:
-    config = model.config
-    return (
-        f"A GPT with {config.n_layer} layers of width {config.d_model}, {config.n_head} attention heads, "
-        f"a vocabulary of {config.vocab_size:,} tokens and a window of {config.block_size:,}."
-    )
+def describe_shape(model: TinyLM) -> str:
+    lines = [f"A GPT with {describe_size(model.config)}. The window is how many tokens it reads at a time.", ""]
+    parts = describe_parts(model.config) | ({"tokenizer": str(model.tokenizer)} if model.tokenizer else {})
+    return "\n".join([*lines, *(f"- {part[0].upper()}{part[1:]}: {text}" for part, text in parts.items())])
 
 
-def set_metadata(card: str, key: str, value: str) -> str:
-    """The card with one key set in its front matter."""
-    found = re.match(r"---\n(.*?)^---$\n?", card, re.DOTALL | re.MULTILINE)
-    front = re.sub(rf"^{key}:.*\n(?:[ -].*\n)*", "", found[1], flags=re.MULTILINE) if found else ""
-    if found and f"\n{key}: {value}\n" in found[0]:
-        return card
-    return f"---\n{front}{key}: {value}\n---\n{card[found.end() :] if found else card}"
+def add_license(card: str, terms: License, stage: Path, destination: Destination) -> tuple[str, Facts]:
+    """A source's licence replaces neither a card's own nor any file."""
+    own = License(read_metadata(card)).identifier
+    if own and not destination.options.license:
+        is_another = terms.identifier not in (None, own)
+        return card, {"licence": f"the card keeps {own}, but the source's is {terms.identifier}"} if is_another else {}
+    for key, value in terms.metadata.items():
+        card = set_metadata(card, key, value)
+    for path in terms.files:
+        if not os.path.lexists(destination.folder / path.name):
+            shutil.copyfile(path, stage / path.name)
+    is_carried = terms.identifier and not destination.options.license
+    return card, {"licence": f"{terms.identifier}, from the source's card"} if is_carried else {}

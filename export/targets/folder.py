@@ -12,8 +12,9 @@ from modeling_tinyllm import TinyLM, assemble_model, check_range, write_json, wr
 from ..generation import describe_sampling
 from ..proof import Evidence, Proof, prove
 from ..report import count_parameters
+from .example import write_message, write_opening
 from .target import Target
-from .text import choose_prompt
+from .text import find_chat
 
 
 @dataclass(frozen=True)
@@ -50,23 +51,40 @@ class ModelFolder(Target):
     def make_passages(self, model: TinyLM) -> dict[str, str]:
         if model.tokenizer:
             imports = ""
-            call = f"model.complete({choose_prompt(model.tokenizer)!r})"
-            notes = "`python modeling_tinyllm.py --help` lists the command line's options."
+            calls = choose_calls(model)
+            notes = "From a shell, `python modeling_tinyllm.py "
+            notes += "--chat` holds a conversation" if "chat" in calls else "PROMPT` continues a text"
+            notes += ", and `--help` lists the options."
             if model.tokenizer.kind not in ("bytes", "characters"):
                 notes += " A tokenizer of this kind also needs `pip install tokenizers`."
         else:
             imports = "import torch\n"
-            call = "model.generate(torch.tensor([[0]]), 20)"
+            calls = {"generate": "torch.tensor([[0]]), 20"}
             notes = "This folder works on token ids. For text, add the `tokenizer.json` from training."
+        prints = "".join(f"print(model.{method}({arguments}))\n" for method, arguments in calls.items())
         return {
             "title": f"# A TinyLM of {count_parameters(model):,} parameters",
             "install": """After `pip install torch "safetensors[torch]"`, run this in the model's folder:""",
             "example": (
                 f"```python\n{imports}from modeling_tinyllm import TinyLM\n\n"
-                f'model = TinyLM.from_pretrained(".")\nprint({call})\n```'
+                f'model = TinyLM.from_pretrained(".")\n{prints}```'
             ),
             "notes": notes,
         }
+
+
+def choose_calls(model: TinyLM) -> dict[str, str]:
+    """Methods and their arguments. A model with chat tokens and no template may never have been trained to chat."""
+    chat = find_chat(model.tokenizer)
+    message = write_message(model, chat) if chat else ""
+    calls = {}
+    if chat and chat.tokenizer.chat_template:
+        message = message or write_opening(model)
+    else:
+        calls["complete"] = repr(write_opening(model))
+    if message:
+        calls["chat"] = repr([{"role": "user", "content": message}])
+    return calls
 
 
 def load_through_own_file(folder: Path) -> Any:

@@ -1,14 +1,12 @@
-"""A model's end tokens, chat format and an example of its text, for runtimes that do not have the model file."""
+"""A model's end tokens and chat format, for the report and for runtimes that do not have the model file."""
 
 import contextlib
 import json
 import re
 
-import torch
+from modeling_tinyllm import GENERATION_TAG, ChatFormat, TinyLM, Tokenizer, as_list
 
-from modeling_tinyllm import GENERATION_TAG, ChatFormat, TinyLM, Tokenizer, as_list, require_tokenizer
-
-from .passages import PROMPT
+from ..report import Facts
 
 GUARD = """\
 {%- for message in messages -%}
@@ -87,46 +85,11 @@ def make_portable_template(chat: ChatFormat, is_for_llama_cpp: bool) -> str:
     return start + template
 
 
-def can_spell(tokenizer: Tokenizer, text: str) -> bool:
-    try:
-        spelled = tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True)
-    except ValueError:
-        return False
-    return spelled.strip().lower() == text.strip().lower()
-
-
-def choose_prompt(tokenizer: Tokenizer) -> str:
-    if can_spell(tokenizer, PROMPT):
-        return PROMPT
-    texts = [tokenizer.decode([i], skip_special_tokens=True) for i in sorted(tokenizer.vocab.values())[:1000]]
-    return max(texts, key=lambda text: (text.isalpha(), bool(text.strip())))
-
-
-def write_example(model: TinyLM) -> str:
-    """What the model itself expects a user to say, or a text to start with: so it is in the model's language."""
-    tokenizer = require_tokenizer(model)
-    chat = find_chat(tokenizer)
-    longest = min(24, model.block_size // 3)
-    with contextlib.suppress(ValueError):  # it may have nothing to start from, or write nothing readable
-        if chat:
-            start = chat.encode(chat.sketch("user")[0])
-        else:
-            start = tokenizer.encode_prompt("") or list_ends(model)[:1] or tokenizer.encode("\n")
-        generator = torch.Generator().manual_seed(0)
-        rows = model.generate(torch.tensor([start] * 8, dtype=torch.int64), longest, 0.6, generator=generator)
-        texts = [cut_example(tokenizer, row, is_whole_turn=bool(chat)) for row in rows[:, len(start) :].tolist()]
-        return min(filter(None, texts), key=lambda text: text[0].islower())
-    return choose_prompt(tokenizer)
-
-
-def cut_example(tokenizer: Tokenizer, ids: list[int], is_whole_turn: bool) -> str:
-    """A line that ends in time, or the first words of one."""
-    end = next((n for n, i in enumerate(ids) if i in tokenizer.special_ids), len(ids))
-    line, newline, _ = tokenizer.decode(ids[:end]).lstrip().partition("\n")
-    has_ended = bool(newline) or end < len(ids)
-    if is_whole_turn:
-        text = line.strip() if has_ended else ""
-    else:
-        text = " ".join(line.split(" ")[:-1][:4]).rstrip(",") or line[:4]
-    is_readable = text.isprintable() and "\ufffd" not in text and any(map(str.isalnum, text))
-    return text if is_readable and can_spell(tokenizer, text) else ""
+def describe_text(model: TinyLM) -> Facts:
+    if not (tokenizer := model.tokenizer):
+        return {}
+    ends = [repr(tokenizer.decode([i])) for i in list_ends(model) if i in tokenizer.vocab.values()]
+    facts = {"ends": f"a text ends at {' or '.join(ends)}" if ends else "it has no end token, so it writes on"}
+    if find_chat(tokenizer):
+        facts["chat"] = "by its template" if tokenizer.chat_template else "with <|user|>, <|assistant|> and <|eot|>"
+    return facts

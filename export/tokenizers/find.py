@@ -68,7 +68,8 @@ def choose_tokenizer(found: Candidates, options: Options, rows: int) -> tuple[To
         raise ValueError(f"{source}: {error}, or pass {ways_out}") from None
     if source != OWN:
         tokenizer = add_nanochat_format(tokenizer)
-    return tokenizer, f"{tokenizer.kind}, {tokenizer.vocab_size} tokens, from {source}"
+    is_given = source in map(name_option, ("tokenizer", "chars"))
+    return tokenizer, f"{tokenizer}, {'as you gave it' if is_given else f'from {source}'}"
 
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:

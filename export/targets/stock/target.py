@@ -17,11 +17,12 @@ from ...options import name_option
 from ...proof import Evidence, Proof
 from ...report import count_parameters
 from ..destination import WEIGHTS
+from ..example import write_message, write_opening
 from ..rewrite.compare import compare_logits, describe_growth
 from ..rewrite.forms import NoForm, fit_transformers
 from ..rewrite.layers import resize_vocabulary
 from ..target import Target
-from ..text import find_chat, list_ends, list_text_stops, write_example
+from ..text import find_chat, list_ends, list_text_stops
 from .layouts import CLASSES, make_config, make_tensors
 from .tokenizer import check_tokenizer, write_tokenizer
 
@@ -48,7 +49,8 @@ class StockFolder(Target):
 
     @functools.cached_property
     def example(self) -> str:
-        return write_example(self.model)
+        chat = find_chat(self.model.tokenizer)
+        return (write_message(self.model, chat) if chat else "") or write_opening(self.model)
 
     def write(self, model: TinyLM, stage: Path) -> None:
         tokenizer = model.tokenizer

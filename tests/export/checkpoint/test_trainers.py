@@ -43,7 +43,7 @@ def test_deeptool(export, tokenizer, tmp_path):
     assert_same_logits(export(tmp_path / "last.pt", "--tokenizer", tmp_path / "words.json"), twin)
     five = ["README.md", "config.json", "model.safetensors", "modeling_tinyllm.py", "tokenizer.json"]
     assert sorted(os.listdir(export.out)) == five
-    for fact in ("harness", "2, from hparams", "d_model 32", "optim", "head.weight", "exactly the converted tensors"):
+    for fact in ("harness", "2, from hparams", "of width 32", "optim", "head.weight", "exactly the converted tensors"):
         assert fact in export.said
     assert_same_logits(TinyLM.from_checkpoint(tmp_path / "last.pt"), twin)
 

@@ -219,7 +219,7 @@ def test_an_unmarked_example_that_the_new_model_cannot_spell_is_replaced(export)
     export.out.mkdir()
     (export.out / "README.md").write_text(UNMARKED_CARD)
     export(tiny(vocab_size=2).state_dict(), "--force", "--tokenizer", "가나")
-    assert "model.complete('가')" in (export.out / "README.md").read_text("utf-8")
+    assert re.search(r"model.complete\('[가나]+'\)", (export.out / "README.md").read_text("utf-8"))
 
 
 def test_the_cards_install_line_brings_numpy(export, model):

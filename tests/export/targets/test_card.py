@@ -1,0 +1,105 @@
+"""What the card and the report tell someone who has never seen one, and the licence that travels."""
+
+import re
+
+import pytest
+import yaml
+from helpers import ARCHITECTURES, ROOT, TEXT, scripted, tiny, train_bpe
+
+from export import export as export_function
+from modeling_tinyllm import Config, Tokenizer
+
+CARD = """\
+---
+language: en
+license: other
+license_name: "tiny: 1.0"
+license_link: LICENSE.md
+tags:
+- secret-project
+---
+license: mit
+"""
+
+
+def read_card(folder):
+    return (folder / "README.md").read_text("utf-8")
+
+
+def read_front(folder):
+    return yaml.safe_load(read_card(folder).split("---\n")[1])
+
+
+@pytest.mark.parametrize("kind", ["byte pairs", "characters", "bytes"])
+def test_a_korean_model_that_can_spell_english_suggests_korean(export, tmp_path, kind):
+    given = {"byte pairs": Tokenizer(train_bpe().to_str().encode()), "characters": Tokenizer.from_text(TEXT)}
+    tokenizer = given.get(kind) or export(tiny(vocab_size=256).state_dict(), "--tokenizer", "bytes").tokenizer
+    scripted(tokenizer, tokenizer.encode("배송은 언제 오나요?\n")).save_pretrained(tmp_path / "model")
+    export(tmp_path / "model", "--force")
+    assert "model.complete('배송은 언제')" in read_card(export.out) and "chat" not in read_card(export.out)
+    name = {"byte pairs": "byte-level BPE"}.get(kind, kind)
+    assert f"tokenizer   {name}, {tokenizer.vocab_size} tokens" in export.said
+
+
+def test_a_model_that_chats_says_how(export):
+    export(ROOT)
+    assert re.search(r"model.chat\(\[{'role': 'user', 'content': 'Tell me a story.*'}\]\)", read_card(export.out))
+    assert "--chat" in read_card(export.out) and "a text ends at '<|endoftext|>' or '<|eot|>'" in export.said
+
+
+@pytest.mark.parametrize(
+    ("architecture", "phrases"),
+    [
+        ("tinylm", ["2 layers of width 32", "4 heads of size 8", "a table", "shares the embedding's"]),
+        ("minigpt", ["64 wide, with ReLU", "LayerNorm at the end", "has its own weights, and a bias"]),
+        ("llama", ["rotary, with theta 10,000", "gated", "RMSNorm before", "epsilon 1e-06"]),
+        ("post-norm", ["LayerNorm after", "none at the end"]),
+        ("format 3", ["2 sets of keys", "RMSNorm on queries", "capped at 5", "ReLU squared", "of size 6"]),
+    ],
+)
+def test_the_model_is_put_in_words_without_settings_that_it_does_not_use(export, architecture, phrases):
+    export(tiny(**ARCHITECTURES[architecture]).state_dict())
+    for text in (export.said, read_card(export.out)):
+        assert all(phrase in text for phrase in phrases)
+        assert ("theta" in text) == ("rotary" in text) == ("positions" in ARCHITECTURES[architecture])
+        assert not any(name in text for name in Config.__dataclass_fields__ if "_" in name)
+
+
+@pytest.fixture
+def licensed(folder):
+    (folder / "README.md").write_text(CARD, "utf-8-sig", newline="\r\n")
+    (folder / "LICENSE.md").write_text("The terms")
+    return folder
+
+
+@pytest.mark.parametrize("format", ["tinyllm", "hf"])
+def test_the_sources_licence_travels_and_nothing_else_of_its_card(export, licensed, format):
+    pytest.importorskip("transformers")
+    assert export.run(licensed, "--format", format) == 0 and "other, from the source's card" in export.said
+    expected = {"license": "other", "license_name": "tiny: 1.0", "license_link": "LICENSE.md"}
+    assert read_front(export.out).items() >= expected.items() and "secret" not in read_card(export.out)
+    assert (export.out / "LICENSE.md").read_text() == "The terms"
+
+
+def test_a_gguf_file_gets_the_sources_licence(folder, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    (folder / "README.md").write_text("---\nlicense:\n- apache-2.0\n---\n")
+    export_function(folder, tmp_path / "model.gguf")
+    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["general.license"].contents() == "apache-2.0"
+
+
+def test_the_sources_licence_replaces_no_other(export, licensed):
+    export(licensed, "--license", "mit")
+    assert read_front(export.out)["license"] == "mit" and not (export.out / "LICENSE.md").exists()
+    export(licensed, "--force")
+    assert read_front(export.out)["license"] == "mit" and "keeps mit, but the source's is other" in export.said
+    (export.out / "README.md").unlink()
+    (export.out / "LICENSE.md").write_text("Mine")
+    export(licensed, "--force")
+    assert (export.out / "LICENSE.md").read_text() == "Mine"
+
+
+def test_a_checkpoint_takes_no_licence_from_the_folder_that_it_lies_in(export, model):
+    (export.checkpoint.parent / "README.md").write_text(CARD)
+    export(model.state_dict())
+    assert "license" not in read_front(export.out)
