@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.10"
-# dependencies = ["torch>=2.4", "safetensors[torch]>=0.4.3"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.10", "safetensors[torch]>=0.8"]
 # ///
 """A small GPT in one file, for the folder that holds its weights. Needs torch and safetensors.
 
@@ -47,14 +47,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, overload
+from typing import Any, Literal, NamedTuple, Self, TypedDict, Unpack, overload
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.torch_version import TorchVersion
-from typing_extensions import Unpack  # which comes with torch
 
 __version__ = "0.3.0"
 __all__ = ["Completion", "Config", "PromptCache", "Score", "TinyLM", "Tokenizer"]
@@ -65,7 +64,6 @@ State = dict[str, Tensor]
 Settings = Mapping[str, Any]
 Files = dict[str, bytes]
 Labelled = dict[str, Any]  # items, each under what an error in it starts with: its place in a list or a file
-Item = TypeVar("Item")
 
 # ==== 1. Configuration ====
 
@@ -645,7 +643,7 @@ class Reader:
         """This one keeps nothing."""
 
 
-def group_by_length(items: Iterable[Item], length: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
+def group_by_length[Item](items: Iterable[Item], length: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
     """Longest first, in groups of about `budget` tokens once padded."""
     items = sorted(items, key=length, reverse=True)
     done = 0
@@ -930,8 +928,6 @@ def is_noise_a_logarithm() -> bool:
 
 # ==== 7. TinyLM: the public class ====
 
-Model = TypeVar("Model", bound="TinyLM")
-Texts = TypeVar("Texts", str, list[str])
 Messages = Sequence[Settings]
 Progress = Callable[[int, int], None]
 Yes = Literal[True]
@@ -962,14 +958,14 @@ class TinyLM(Network):
 
     @classmethod
     def from_pretrained(
-        cls: type[Model],
+        cls,
         path: AnyPath,
         device: str | torch.device = "cpu",
         *,
         dtype: torch.dtype = torch.float32,
         quantize: str | None = None,
         revision: str | None = None,
-    ) -> Model:
+    ) -> Self:
         """Load a model folder or a Hub id, in eval mode. `quantize="int8"` speeds up generation."""
         folder = fetch_folder(path, revision)
         if folder.is_file():
@@ -981,7 +977,7 @@ class TinyLM(Network):
 
     @classmethod
     def from_checkpoint(
-        cls: type[Model],
+        cls,
         path: AnyPath,
         device: str | torch.device = "cpu",
         *,
@@ -989,7 +985,7 @@ class TinyLM(Network):
         activation: str | None = None,
         trust: bool = False,
         quantize: str | None = None,
-    ) -> Model:
+    ) -> Self:
         """Load a harness checkpoint or a bare state_dict, with the tokenizer.json beside it if that fits."""
         checkpoint = read_checkpoint(Path(path), trust, "trust=True (--trust-checkpoint)")
         state = checkpoint.get("model", checkpoint) if isinstance(checkpoint, dict) else None
@@ -1073,7 +1069,7 @@ class TinyLM(Network):
         return torch.cat([ids, torch.tensor(new, dtype=torch.int64, device=ids.device)], dim=1)
 
     @overload
-    def complete(
+    def complete[Texts: (str, list[str])](
         self, prompt: Texts, max_new_tokens: int = 200, *, details: No = ..., **options: Unpack[Keywords]
     ) -> Texts: ...
     @overload
@@ -1085,8 +1081,8 @@ class TinyLM(Network):
         self, prompt: list[str], max_new_tokens: int = 200, *, details: Yes, **options: Unpack[Keywords]
     ) -> list["Completion"]: ...
     def complete(
-        self, prompt: Texts, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
-    ) -> "Texts | Completion | list[Completion]":
+        self, prompt: Any, max_new_tokens: int = 200, *, details: bool = False, **options: Unpack[Keywords]
+    ) -> Any:
         """The text that follows the prompt, or a list for a list. With `details=True`, each is a `Completion`.
 
         The options are temperature, top_k, top_p, min_p, repetition_penalty, seed or generator, stop, slide and cache.
@@ -1141,7 +1137,7 @@ class TinyLM(Network):
         self, text: list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
     ) -> list["Score"]: ...
     def score(
-        self, text: Texts, context: str = "", *, stride: int | None = None, progress: Progress | None = None
+        self, text: str | list[str], context: str = "", *, stride: int | None = None, progress: Progress | None = None
     ) -> "Score | list[Score]":
         """How well it predicts a text of any length, or each of a list. The `context` is read first, and not scored.
 
@@ -1836,7 +1832,7 @@ class Writer:
         detokenizer = Detokenizer(self.tokenizer, row.window, self.hidden, space)
         return row, (detokenizer, StopMatcher(self.stops, begun), Stripper(started=bool(begun.strip())))
 
-    def write(self) -> Generator[tuple[Row, str], None, None]:
+    def write(self) -> Generator[tuple[Row, str]]:
         """A piece of text for each token, maybe empty."""
         for row, token in self.model._run(list(self.texts), self.sampler, self.cache):
             detokenizer, stops, stripper = self.texts[row]
@@ -2603,7 +2599,7 @@ class SkipInit(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def construct_model(cls: type[Model], config: Config, device: str | torch.device) -> Model:
+def construct_model[Model: TinyLM](cls: type[Model], config: Config, device: str | torch.device) -> Model:
     """A subclass gets the settings that its constructor takes."""
     parameters = inspect.signature(cls).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -2619,7 +2615,7 @@ def construct_model(cls: type[Model], config: Config, device: str | torch.device
     return model
 
 
-def assemble_model(
+def assemble_model[Model: TinyLM](
     cls: type[Model],
     state: State,
     config: Config,
@@ -2734,7 +2730,7 @@ def read_folder(folder: Path) -> tuple[Config, State, Files | None]:
     return config, read_weights(locate_file(folder, WEIGHTS)), files if TOKENIZER in files else None
 
 
-def read_between_saves(folder: Path, read: Callable[[Path], Item]) -> Item:
+def read_between_saves[Item](folder: Path, read: Callable[[Path], Item]) -> Item:
     """Read until no save came between."""
 
     def stamp() -> Iterator[Any]:
@@ -3059,7 +3055,7 @@ def label_items(name: str, items: Iterable[Any]) -> Labelled:
     return {f"{name}[{n}]: ": item for n, item in enumerate(items)}
 
 
-def map_labelled(work: Callable[[Any], Item], items: Labelled) -> list[Item]:
+def map_labelled[Item](work: Callable[[Any], Item], items: Labelled) -> list[Item]:
     results = []
     for label, item in items.items():
         try:

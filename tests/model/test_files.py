@@ -195,7 +195,6 @@ def test_a_subclass_with_a_constructor_of_its_own(model, folder):
         Learner.from_pretrained(folder)
 
 
-@pytest.mark.skipif(safetensors.__version__ < "0.8", reason="an older safetensors can only map a file")
 def test_loading_holds_one_copy_of_the_weights(tmp_path):
     TinyLM().save_pretrained(tmp_path)
     growth = peak_growth("from modeling_tinyllm import TinyLM", "TinyLM.from_pretrained(sys.argv[1])", tmp_path)

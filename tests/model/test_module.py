@@ -92,7 +92,6 @@ def test_torch_export(any_model):
     torch.testing.assert_close(torch.export.export(any_model, (IDS,)).module()(IDS), any_model(IDS))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4's RMSNorm fixes the length")
 def test_torch_export_with_any_length(any_model):
     length = torch.export.Dim("length", min=2, max=16)
     program = torch.export.export(any_model, (IDS,), dynamic_shapes=({1: length},))
