@@ -1,9 +1,10 @@
-"""A chat page for a model folder or a Hub id. Needs `pip install gradio`.
+"""A page that continues a text and, if the model can, chats. Needs `pip install gradio`.
 
 python examples/chat_page.py my-model
 """
 
 import argparse
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -16,17 +17,32 @@ from modeling_tinyllm import PromptCache, TinyLM
 def chat_page(model: TinyLM, **options: Any) -> Any:
     cache = PromptCache()  # so that a turn reads only what is new
 
-    def reply(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
+    def stream(prompt: Any, start: str) -> Iterator[str]:
         try:
-            pieces = model.stream([*history, {"role": "user", "content": message}], cache=cache, **options)
+            pieces = model.stream(prompt, cache=cache, **options)
         except ValueError as error:  # such as a message that is longer than the window
-            raise gradio.Error(str(error)) from None
-        yield from itertools.accumulate(pieces, initial="")
+            raise gradio.Error(str(error), print_exception=False) from None
+        return itertools.accumulate(pieces, initial=start)
 
-    return gradio.ChatInterface(reply, title="TinyLM", analytics_enabled=False)
+    def reply(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
+        yield from stream([*history, {"role": "user", "content": message}], "")
+
+    def write(prompt: str) -> Iterator[str]:
+        yield from stream(prompt, prompt)
+
+    tabs = {}
+    with contextlib.suppress(ValueError):  # a base model has no chat format
+        model.chat([{"role": "user", "content": ""}], 0)
+        tabs["Chat"] = gradio.ChatInterface(reply, analytics_enabled=False)
+    boxes = gradio.Textbox(label="The start of a text", lines=4), gradio.Textbox(label="How it goes on", lines=12)
+    tabs["Write"] = gradio.Interface(write, *boxes, flagging_mode="never", analytics_enabled=False)
+    return gradio.TabbedInterface(list(tabs.values()), list(tabs), title="TinyLM", analytics_enabled=False)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model")
-    chat_page(TinyLM.from_pretrained(parser.parse_args().model)).launch()
+    parser.add_argument("model", help="a model folder or a Hub id")
+    try:
+        chat_page(TinyLM.from_pretrained(parser.parse_args().model)).launch()
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None

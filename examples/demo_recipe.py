@@ -85,7 +85,7 @@ def main() -> None:
     parser.set_defaults(lr=3e-3, dropout=0.02)
     args = parser.parse_args()
     stories = read_documents(args.text)
-    tokenizer = train_tokenizer(stories, args.vocab_size)
+    tokenizer = train_tokenizer(stories, args.vocab_size, chats=args.chat_share > 0)
     random.Random(args.seed).shuffle(stories)
     plain = len(stories) - int(len(stories) * args.chat_share)  # these come first, so that each ends with END
     texts = [END + story if n < plain else as_chat(story) for n, story in enumerate(stories)]

@@ -4,6 +4,7 @@
     tinyllm-export run/checkpoint.pt my-model
 
 A line `<|endoftext|>` separates documents; a file without one is a single document.
+For a model that chats, write conversations as <|user|>Hi<|eot|><|assistant|>Hello<|eot|>.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader
 from modeling_tinyllm import TinyLM
 
 END = "<|endoftext|>"
+CHAT_MARKS = ["<|user|>", "<|assistant|>", "<|eot|>"]  # a model that has these is taken to chat
 
 
 def read_documents(path: Path) -> list[str]:
@@ -30,13 +32,13 @@ def read_documents(path: Path) -> list[str]:
     return [document.strip() for document in text.split(END) if document.strip()]
 
 
-def train_tokenizer(documents: list[str], vocab_size: int) -> Tokenizer:
+def train_tokenizer(documents: list[str], vocab_size: int, chats: bool) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[END, "<|user|>", "<|assistant|>", "<|eot|>"],  # the last three mark chats
+        special_tokens=[END, *CHAT_MARKS] if chats else [END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -127,7 +129,8 @@ def train(kind: type[Learner], tokenizer: Tokenizer, texts: list[str], args: arg
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
     documents = read_documents(args.text)
-    tokenizer = train_tokenizer(documents, args.vocab_size)
+    chats = any(mark in document for document in documents for mark in CHAT_MARKS)
+    tokenizer = train_tokenizer(documents, args.vocab_size, chats)
     random.Random(args.seed).shuffle(documents)
     train(Learner, tokenizer, [END + document for document in documents], args)
 

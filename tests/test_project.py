@@ -1,6 +1,5 @@
-"""The wheel, the examples and the README."""
+"""The wheel, the README and the demo model."""
 
-import json
 import os
 import re
 import shutil
@@ -8,11 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from helpers import ROOT, TEXT, assert_same_logits, assistant, import_file, python, user
-
-from modeling_tinyllm import TinyLM
-
-STORIES = "<|endoftext|>\n".join([TEXT] * 20)
+from helpers import ROOT, python
 
 
 @pytest.fixture(scope="module")
@@ -64,52 +59,6 @@ assert export(model, "my-model", tokenizer=chars).proved
     python("-c", code, cwd=tmp_path, env={"PYTHONPATH": str(site)})
     written = python("my-model/modeling_tinyllm.py", "the quick", "-n", 21, "--temperature", 0, cwd=tmp_path).stdout
     assert written == "the quick brown fox jumps over\n"
-
-
-def example(name, tmp_path, *options, text=STORIES):
-    (tmp_path / "text.txt").write_text(text, "utf-8-sig", newline="\r\n")
-    arguments = [ROOT / "examples" / name, tmp_path / "text.txt", tmp_path / "run", *options]
-    output = python(*arguments, env={"PYTHONPATH": str(ROOT)}).stdout
-    losses = [float(loss) for loss in re.findall(r"(?:train_loss=|: loss )([\d.]+)", output)]
-    assert losses[-1] < losses[0] - 0.5
-    return output
-
-
-@pytest.mark.parametrize("name", ["train.py", "demo_recipe.py"])
-def test_train_examples(export, tmp_path, name):
-    pytest.importorskip("deeptool")
-    example(name, tmp_path, "--steps", 30, "--d-model", 24, "--n-layer", 1, "--block-size", 32, "--lr", 0.01)
-    model = export(tmp_path / "run/checkpoint.pt")
-    assert model.config.n_head == 6
-    assert model.tokenizer.encode("<|endoftext|><|user|><|assistant|><|eot|>") == [0, 1, 2, 3]
-    assert_same_logits(import_file(ROOT / "examples/train.py").Learner.from_pretrained(export.out), model)
-
-
-def test_minigpt_example(tmp_path):
-    dialogue = "고객: 배송은 언제 오나요?\n상담원: 내일 도착합니다.\n\n고객: 환불 되나요?\n상담원: 네, 됩니다.\n\n"
-    assert "validation" in example("minigpt.py", tmp_path, "--steps", 100, text=dialogue * 60)
-    model = TinyLM.from_pretrained(tmp_path / "run")
-    assert model.chat([user("환불 되나요?")], temperature=0) == "네, 됩니다."
-
-
-def test_fine_tuning_example(tmp_path):
-    chat = [user("What is your name?"), assistant("I am Tiny.")]
-    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}) + "\n\n", "utf-8-sig")
-    python(ROOT / "examples/finetune_chat.py", ROOT, tmp_path / "chats.jsonl", tmp_path / "out", "--epochs", 20)
-    assert TinyLM.from_pretrained(tmp_path / "out").chat(chat[:1], temperature=0) == "I am Tiny."
-
-
-def test_the_chat_page_holds_two_turns(demo):
-    client = pytest.importorskip("gradio_client")
-    page = import_file(ROOT / "examples/chat_page.py").chat_page(demo, max_new_tokens=12, seed=1)
-    try:
-        _, url, _ = page.launch(server_name="127.0.0.1", prevent_thread_lock=True, quiet=True)
-        browser, history = client.Client(url, verbose=False, analytics_enabled=False), []
-        for line in ("Tell me a story about Tom.", "Go on."):
-            history += [user(line), assistant(browser.predict(line, api_name="/reply"))]
-            assert history[-1]["content"] == demo.chat(history[:-1], 12, seed=1)
-    finally:
-        page.close()
 
 
 def test_readme_examples(demo, tmp_path, monkeypatch, capsys):

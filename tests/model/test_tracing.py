@@ -22,8 +22,6 @@ def compiled(decoder, inputs):
 
 
 def exported(decoder, inputs):
-    if torch.__version__ < "2.5":
-        pytest.skip("torch 2.4 cannot export parameters that a function holds")
     return torch.export.export(decoder, tuple(tensor.clone() for tensor in inputs)).module()
 
 
