@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 from helpers import ARCHITECTURES, ROOT, tiny, train_bpe
 
 from export.cli import main as export_main
 from modeling_tinyllm import TinyLM, Tokenizer
+
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"  # for a slow mirror. One of weeks overflows in the Hub's HTTP client
 
 
 @pytest.fixture(autouse=True)
