@@ -30,6 +30,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import cached_file
 
 from modeling_tinyllm import (
+    BYTE_OF,
     HARNESS_CHAT,
     Backend,
     Config,
@@ -75,7 +76,7 @@ def list_end_ids(tokenizer: Tokenizer | None, *stated: int | list[int] | None) -
 
 
 class TinyLMTokenizer(PreTrainedTokenizerFast):
-    """Encodes a prompt as TinyLM does: with no BPE dropout, and no end marker after it."""
+    """Encodes a prompt as TinyLM does: whole, with no BPE dropout, and no end marker after it."""
 
     model_input_names = ["input_ids", "attention_mask"]
     padding_side = "left"
@@ -86,8 +87,10 @@ class TinyLMTokenizer(PreTrainedTokenizerFast):
         ours = read_own_tokenizer(folder, options)
         assert ours
         config = json.loads(read_file(folder, "config.json", options) or "{}")
-        if getattr(self.backend_tokenizer.model, "dropout", None):
-            self.backend_tokenizer.model.dropout = None
+        if hasattr(pairs := self.backend_tokenizer.model, "dropout"):
+            pairs.dropout = None
+            if not pairs.unk_token and not ours.vocab.keys() >= BYTE_OF.keys():
+                pairs.unk_token = "(a character of the text)"  # it has no id, so what would be skipped is an error
         if ours.encode("") != (start := ours.encode_prompt("")):
             tokens = self.convert_ids_to_tokens(start)
             special = list(zip(tokens, start, strict=True))

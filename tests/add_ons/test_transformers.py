@@ -213,3 +213,14 @@ def test_a_wrapped_layer_takes_part(export, model):
     theirs.blocks.layers[0] = Steered(theirs.blocks.layers[0])
     ours.blocks.layers[0].register_forward_hook(lambda layer, inputs, x: x + torch.arange(32) / 10)
     torch.testing.assert_close(theirs(IDS).logits, ours(IDS), atol=1e-4, rtol=0)
+
+
+def test_a_character_that_the_vocabulary_lacks_is_an_error_and_not_skipped(export, tmp_path):
+    export(tiny(vocab_size=3).state_dict(), "--tokenizer", "abc", "--transformers")
+    theirs = auto_tokenizer(export.out)
+    assert theirs("cab").input_ids == [2, 0, 1]
+    with pytest.raises(Exception, match="a character of the text"):
+        theirs("a🦊b")
+    theirs.save_pretrained(export.out)
+    ours = TinyLM.from_pretrained(export.out).tokenizer
+    assert ours.kind == "characters" and ours.encode("cab") == [2, 0, 1]

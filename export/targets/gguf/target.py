@@ -1,12 +1,13 @@
 """The GGUF target."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from modeling_tinyllm import ChatFormat, TinyLM, Tokenizer, check_range
+from modeling_tinyllm import ChatFormat, TinyLM, Tokenizer, check_range, require_tokenizer
 
 from ...optional import import_optional
 from ...options import name_option
@@ -62,8 +63,6 @@ class Gguf(Target):
         extra = {}
         if is_qwen3:  # which Ollama tokenizes itself, and there each merge must make a token
             extra = dict.fromkeys(vocabulary.list_missing_pieces(), NORMAL)
-            if tokenizer.kind != "characters" and vocabulary.split not in ("qwen2", "default"):
-                self.notes.append("Ollama splits any Qwen3's text in Qwen's way, so some ids differ there")
         if not self.ends:  # llama.cpp would choose one
             extra["<|never|>"] = CONTROL
         for token, kind in extra.items():
@@ -142,6 +141,8 @@ class Gguf(Target):
                 raise NoModelfile("the model has no tokenizer")
             if is_qwen3 and self.vocabulary.kind == "llama":
                 raise NoModelfile("it reads any Qwen3's tokenizer as byte pairs, and this one is sentencepiece")
+            if is_qwen3 and self.vocabulary.split not in ("qwen2", "default") and has_merges(model):
+                raise NoModelfile("it splits any Qwen3's text in Qwen's way, which would give this one other ids")
             text = make_modelfile(self.path.name, model.block_size, self.chat, start, is_qwen3)
             advice = f"ollama create NAME -f {shlex.quote(str(self.path.with_name(name)))}"
         except NoModelfile as reason:
@@ -158,6 +159,11 @@ class Gguf(Target):
         proof = compare_logits(model, read_network(stage / self.path.name, self.form), self.dtype, evidence)
         commands = [make_server_command(self.path, self.chat), self.ollama]
         return Proof(facts).join(proof).join(Proof({"run": "\n".join(commands)}))
+
+
+def has_merges(model: TinyLM) -> bool:
+    """Without any, it does not matter how a text is split."""
+    return bool(json.loads(require_tokenizer(model).source)["model"].get("merges"))
 
 
 def make_server_command(path: Path, chat: ChatFormat | None) -> str:

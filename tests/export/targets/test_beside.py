@@ -109,6 +109,13 @@ def test_a_qwen3_with_sentencepiece_is_not_for_ollama(tmp_path):
     assert "not for Ollama: it reads any Qwen3's tokenizer as byte pairs" in str(report)
 
 
+def test_a_qwen3_with_another_split_is_not_for_ollama(tokenizer, tmp_path):
+    report = export(build_shape("qwen3", tokenizer), tmp_path / "m.gguf")
+    assert "not for Ollama: it splits" in str(report) and "FROM" not in (tmp_path / "m.Modelfile").read_text()
+    export(build_shape("qwen3", vocab_size=256), tmp_path / "bytes.gguf", tokenizer="bytes")
+    assert "FROM" in (tmp_path / "bytes.Modelfile").read_text()
+
+
 def test_an_end_token_may_be_named_by_its_text(folder, tokenizer, tmp_path):
     report = export(folder, tmp_path / "out", eos_token="\n")
     assert tokenizer.encode("\n")[0] in as_list(report.config.eos_token_id)
