@@ -10,7 +10,9 @@ import argparse
 import dataclasses
 import itertools
 import json
+import math
 import random
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -96,12 +98,21 @@ def add_rows(model: TinyLM, old: Tokenizer, tokenizer: Tokenizer) -> TinyLM:
     return grown
 
 
+def encode_to_its_end(model: TinyLM, messages: list[dict[str, Any]]) -> tuple[list[int], list[bool]]:
+    """Where no token ends a turn, a reply ends at the next turn's marker, so the last needs one to learn."""
+    ids, mask = model.encode_chat(messages)
+    special_ids = model.tokenizer.special_ids if model.tokenizer else set()
+    if special_ids & set(itertools.compress(ids, mask)) or messages[-1]["role"] != "assistant":
+        return ids, mask
+    return model.encode_chat([*messages, {"role": "user", "content": ""}])
+
+
 def encode_chats(model: TinyLM, chats: Chats) -> list[Example]:
     examples = []
     cut = 0
     for number, messages in chats.items():
         try:
-            ids, is_reply = map(torch.tensor, model.encode_chat(messages))
+            ids, is_reply = map(torch.tensor, encode_to_its_end(model, messages))
         except (TypeError, ValueError) as error:
             raise ValueError(f"line {number}: {error}") from None
         cut += len(ids) > model.block_size + 1
@@ -152,6 +163,8 @@ def train(model: TinyLM, examples: list[Example], args: argparse.Namespace) -> N
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             losses.append((loss.detach(), tokens))
+            if sys.stderr.isatty():
+                print(f"batch {len(losses)} of {math.ceil(len(training) / args.batch_size)}", end="\r", file=sys.stderr)
         held = describe_held_out(model, held_out, args.batch_size)
         print(f"epoch {epoch}: loss {average(losses):.3f}, {held}", flush=True)
 

@@ -145,6 +145,19 @@ def test_a_base_model_learns_to_chat(fine_tune, tmp_path, base):
     assert 'license: "cc-by-4.0"' in card and "model.chat(" in card
 
 
+def test_a_format_of_plain_markers_learns_where_a_reply_ends(fine_tune, tmp_path):
+    model = TinyLM(20, 64, 4, 2, 128, 32)
+    model.tokenizer = Tokenizer.from_text("QA: \nthe owl")
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}A: {% endif %}"
+    )
+    model.save_pretrained(tmp_path / "base")
+    fine_tune([[user("the"), assistant("owl!")]] * 4, "--epochs", 60, "--lr", 3e-3)
+    reply = TinyLM.from_pretrained(tmp_path / "out").chat([user("the")], temperature=0, details=True)
+    assert (reply.text, reply.finish_reason) == ("owl!", "stop")
+
+
 def test_the_held_out_loss_is_of_replies_that_were_not_learnt(fine_tune, demo, tmp_path):
     demo.save_pretrained(tmp_path / "base")
     chats = [[user("Tell me a story."), assistant(f"Tom had {'a big ' * n}cat.")] for n in range(5)]
