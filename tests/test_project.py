@@ -2,12 +2,15 @@
 
 import os
 import re
+import shlex
 import shutil
 import zipfile
 
 import pytest
 import torch
 from helpers import ROOT, python
+
+README = (ROOT / "README.md").read_text("utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +70,7 @@ def test_readme_examples(demo, tmp_path, monkeypatch, capsys):
     torch.save({"model": demo.state_dict()}, tmp_path / "checkpoint.pt")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
+    examples = re.findall(r"```python\n(.*?)```", README, re.S)
     assert examples
     for code in examples:
         exec(code, {})
@@ -78,3 +81,18 @@ def test_the_demo_model_is_small_and_knows_english(demo):
     assert os.path.getsize(ROOT / "model.safetensors") <= 5_000_000
     story = "<|endoftext|>Once upon a time, there was a little girl named Lily. She liked to play in the park."
     assert demo.score(story).bits_per_char < 0.6
+
+
+def test_the_readme_shows_what_its_first_command_prints():
+    command, story = re.search(r"pip install \. && python (.*)\n```\n\n```text\n([^`]*)", README).groups()
+    assert python(*shlex.split(command)).stdout == story
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_each_link_leads_somewhere(page):
+    for name, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text("utf-8")):
+        assert (target := page.parent / name if name else page).exists()
+        headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.M)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
