@@ -911,19 +911,11 @@ class Sampler:
     def draw_noise(self, shape: Any, device: torch.device, pick: Callable[[Any], Any]) -> Any:
         """What is picked of that which `exponential_` would draw."""
         source = self.generator.device if self.generator else device
-        if source.type == device.type == "cpu" and is_noise_a_logarithm():  # so only those need it taken
+        if source.type == device.type == "cpu":  # there it is -log(1 - u), which only those picked need taken
             uniform = torch.rand(shape, dtype=torch.float64, device=source, generator=self.generator)
             return -self.library.log1p(-pick(self.take(uniform)))
         noise = torch.empty(shape, dtype=torch.float32, device=source).exponential_(generator=self.generator)
         return pick(self.take(noise.clamp_(min=1e-30).to(device)))  # MPS can draw -0.0
-
-
-@functools.cache
-def is_noise_a_logarithm() -> bool:
-    """Whether this torch draws exponential noise as -log(1 - u). Older ones use MKL's generator."""
-    noise = torch.empty(64, dtype=torch.float64, device="cpu").exponential_(generator=torch.Generator())
-    uniform = torch.rand(64, dtype=torch.float64, device="cpu", generator=torch.Generator())
-    return noise.allclose(-(-uniform).log1p())
 
 
 # ==== 7. TinyLM: the public class ====
@@ -2770,11 +2762,8 @@ def read_config(path: Path) -> Config:
 
 def read_weights(path: Path) -> State:
     """Tensors that outlive their file."""
-    load_file: Any = safetensors.torch.load_file
     try:
-        if "backend" in inspect.signature(load_file).parameters:
-            return load_file(require_file(path), backend="pread")
-        return {name: tensor.clone() for name, tensor in load_file(require_file(path)).items()}
+        return safetensors.torch.load_file(require_file(path), backend="pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors ({error}): copy or download it again") from None
 

@@ -50,7 +50,6 @@ from modeling_tinyllm import (
     check_range,
     get_weight_and_bias,
     is_customised,
-    is_noise_a_logarithm,
     main,
     make_rotation,
 )
@@ -599,7 +598,7 @@ class NumpySampler(Sampler):
         """For one prompt and a short top-k alone, Python runs the race in less time than NumPy's calls take."""
         k = self.top_k or 0
         is_plain = alone and 0 < k < min(100, logits.size) and self.top_p is None and not self.min_p
-        is_uniform = getattr(self.generator, "device", CPU) == CPU and is_noise_a_logarithm()
+        is_uniform = getattr(self.generator, "device", CPU) == CPU
         if not (is_plain and is_uniform and self.temperature > 1e-6):
             return super().choose(logits, device, alone)
         row = logits[0]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import IDS, WIDE, python, seeded, tiny
 
-from modeling_tinyllm import TinyLM
+from modeling_tinyllm import Sampler, TinyLM
 
 
 def test_windows_does_not_get_the_scalar_int8_kernel(tmp_path, monkeypatch):
@@ -43,9 +43,18 @@ def test_mps_gets_contiguous_tensors_and_a_mask_of_its_own(model, monkeypatch):
     assert model.generate(IDS, 20, temperature=0).equal(tokens)
 
 
+class CalledMps(str):
+    """A device's name, which claims to be of another type."""
+
+    type = "mps"
+
+
 @pytest.mark.parametrize("top_k", [None, 5])
 def test_noise_of_minus_zero_is_harmless(model, monkeypatch, top_k):
-    monkeypatch.setattr("modeling_tinyllm.is_noise_a_logarithm", lambda: False)  # as on MPS
+    def draw_noise(sampler, shape, device, pick, honest=Sampler.draw_noise):
+        return honest(sampler, shape, CalledMps("cpu"), pick)
+
+    monkeypatch.setattr(Sampler, "draw_noise", draw_noise)
     monkeypatch.setattr(torch.Tensor, "exponential_", lambda self, generator: self.fill_(-0.0))
     rows = IDS.expand(2, -1)
     assert model.generate(rows, 5, top_k=top_k, generator=seeded(0)).equal(model.generate(rows, 5, temperature=0))
