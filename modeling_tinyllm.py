@@ -2423,8 +2423,8 @@ def unwrap_state(state: State) -> State:
     """The tensors, without wrappers in their names or a prefix that they all share, such as `net.`, and pruned."""
     state = {WRAPPERS.sub("", f".{name}"): t for name, t in state.items() if isinstance(t, Tensor)}
     apply_pruning(state)
-    prefix = os.path.commonprefix(list(state))
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if not name.endswith(RECORD)}
+    shared = count_shared(min(state, default=""), max(state, default=""))
+    return {name[shared:]: tensor for name, tensor in state.items() if not name.endswith(RECORD)}
 
 
 def apply_pruning(state: State) -> None:
