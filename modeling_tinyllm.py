@@ -672,19 +672,17 @@ class PromptCache:
     """The text that a model has read last. Calls that get the same one, as `cache=`, read only what is new to it."""
 
     def __init__(self) -> None:
-        self._shelf: list[Memory] = []  # empty while a call has the memory, so that another makes its own
+        self._shelf: dict[str, Memory] = {}  # empty while a call has the memory, so that another makes its own
 
     @contextlib.contextmanager
     def _lend(self, fingerprint: Any) -> Iterator[Memory]:
-        memory = Memory()
-        with contextlib.suppress(IndexError):
-            memory = self._shelf.pop()
+        memory = self._shelf.pop("memory", Memory())
         if memory.fingerprint != fingerprint:
             memory = Memory(fingerprint)
         try:
             yield memory
         finally:
-            self._shelf = [memory]
+            self._shelf["memory"] = memory
 
 
 class CachedReader(Reader):
@@ -863,7 +861,7 @@ class Sampler:
         if self.banned is not None:
             logits[:, self.take(self.banned)] = -math.inf
         for place, row in enumerate(rows):
-            if self.banned_first and row in self.banned_first:
+            if row in self.banned_first:
                 logits[place, self.take(self.banned_first.pop(row))] = -math.inf
         if (penalty := self.repetition_penalty) != 1:
             places = [place * logits.shape[1] + token for place, row in enumerate(rows) for token in row.seen]
@@ -1244,7 +1242,7 @@ def is_customised(model: Network) -> bool:
 
 
 def disable_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.autocast_mode.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
@@ -1377,10 +1375,9 @@ class Int8:
         largest = torch.maximum(weight.amax(1), -weight.amin(1)).float()
         self.scales = largest.clamp_(min=1e-30).div_(126.9).bfloat16()  # with room for that rounding
         self.values = weight.new_empty(weight.shape, dtype=torch.int8)
-        for values, rows, scales in zip(
-            *(whole.split(256) for whole in (self.values, weight, self.scales)), strict=True
-        ):
-            values.copy_((rows / scales.float().unsqueeze(1)).round_())  # in slices, to need little memory
+        for start in range(0, len(weight), 256):  # in slices, to need little memory
+            rows = slice(start, start + 256)
+            self.values[rows] = (weight[rows] / self.scales[rows, None].float()).round_()
         self.bias = bias.to(torch.float32, copy=True)
         self.fingerprint = fingerprint
 
@@ -2022,7 +2019,7 @@ def predict_texts(model: TinyLM, texts: list[ScoredText], stride: int, progress:
     done = 0
     total = sum(len(text.ids) - text.first for text in texts)
     waiting = ((text, window) for text in texts for window in text.list_windows(model.block_size, stride))
-    while taken := list(itertools.islice(waiting, 2**20 // model.block_size + 64)):
+    for taken in itertools.batched(waiting, 2**20 // model.block_size + 64):
         counts = collections.Counter(window for _, window in taken)
         logprobs: dict[Window, list[float]] = {window: [] for window in counts}
         for one in reader.plan(counts, min(CHUNK, 2**24 // model.vocab_size + 1)):  # 64 MB of logits
