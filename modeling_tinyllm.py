@@ -1806,7 +1806,7 @@ class Writer:
             self.sampler.banned = torch.tensor(unused, device=model.tok.weight.device)
         self.texts = dict(map_labelled(self.start_row, prompts))
 
-    def start_row(self, prompt: Any) -> tuple[Row, tuple["Detokenizer", "StopMatcher", "Stripper"]]:
+    def start_row(self, prompt: Any) -> tuple[Row, tuple["Detokenizer", "StopMatcher"]]:
         if self.chat:
             messages = check_messages(prompt)
             begun = messages[-1]["content"] if is_unfinished(messages[-1]) else ""
@@ -1819,17 +1819,17 @@ class Writer:
         if space and self.tokenizer._unspaced is not None:  # the first token has to bring it
             self.sampler.banned_first[row] = self.tokenizer._unspaced.to(self.model.tok.weight.device)
         detokenizer = Detokenizer(self.tokenizer, row.window, self.hidden, space)
-        return row, (detokenizer, StopMatcher(self.stops, begun), Stripper(started=bool(begun.strip())))
+        return row, (detokenizer, StopMatcher(self.stops, begun, strips=bool(self.chat)))
 
     def write(self) -> Generator[tuple[Row, str]]:
         """A piece of text for each token, maybe empty."""
         for row, token in self.model._run(list(self.texts), self.sampler, self.cache):
-            detokenizer, stops, stripper = self.texts[row]
+            detokenizer, stops = self.texts[row]
             piece = detokenizer.feed(token, is_last=bool(row.finish_reason))
             piece = stops.feed(piece, is_last=bool(row.finish_reason))
             if stops.found:
                 row.finish_reason = "stop"
-            yield row, stripper.feed(piece) if self.chat else piece
+            yield row, piece
 
     def stream(self) -> Iterator[str]:
         if self.sampler.details:
@@ -1891,8 +1891,10 @@ class Detokenizer:
 class StopMatcher:
     """Lets text through up to the earliest stop string, holding back whatever may yet become one."""
 
-    def __init__(self, stops: Sequence[str], begun: str) -> None:
+    def __init__(self, stops: Sequence[str], begun: str, strips: bool) -> None:
         self.stops = stops
+        self.strips = strips  # whether the whole loses the whitespace at its ends
+        self.started = bool(begun.strip())
         self.held = begun  # a stop string may start in a reply's given start
         self.given = len(begun)  # how much of what is held is that
         self.found = False
@@ -1908,24 +1910,14 @@ class StopMatcher:
             if 0 <= (start := text.find(stop, max(0, self.given - len(stop) + 1))) <= end:
                 end = start
                 self.found = True
+        if self.strips:  # and whitespace, until more follows
+            end = len(text[:end].rstrip())
         piece = text[self.given : end]
         self.held = text[end:]
         self.given = max(0, self.given - end)
-        return piece
-
-
-@dataclasses.dataclass
-class Stripper:
-    """Lets text through without the whitespace at the start and the end of the whole."""
-
-    started: bool
-    held: str = ""
-
-    def feed(self, piece: str) -> str:
-        text = self.held + piece if self.started else piece.lstrip()
-        piece = text.rstrip()
-        self.held = text[len(piece) :]
-        self.started |= bool(piece)
+        if self.strips and not self.started:
+            piece = piece.lstrip()
+            self.started = bool(piece)
         return piece
 
 
