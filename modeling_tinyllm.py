@@ -3233,6 +3233,29 @@ def print_info(model: TinyLM) -> None:
         print(f"{name:<20} {value}")
 
 
+def run_model(cls: type[TinyLM], args: argparse.Namespace) -> None:
+    if args.system is not None and not args.chat:
+        raise ValueError("--system is for --chat")
+    history = [] if args.system is None else [{"role": "system", "content": args.system}]
+    names = ("max_new_tokens", *Keywords.__annotations__)
+    options = {name: value for name, value in vars(args).items() if name in names and value is not None}
+    model = load_model(cls, args)
+    if args.info:
+        print_info(model)
+    elif args.score:
+        print_score(model, args.score)
+    elif args.prompts is not None:
+        print_completions(model, args.prompts, history if args.chat else None, options)
+    elif args.chat:
+        hold_chat(model, history, args.prompt or "", options | {"cache": PromptCache()})
+    elif args.prompt is not None:
+        print_stream(model, args.prompt, options)
+    elif not sys.stdin.isatty():
+        print_stream(model, sys.stdin.read().removesuffix("\n"), options)
+    else:
+        raise ValueError('give a prompt such as "Once upon a time", or one of --prompts, --chat, --score and --info')
+
+
 def run_command(command: Callable[[], None]) -> int:
     """Run a command line: UTF-8 in pipes, one message for an error, and silence for Ctrl-C or a closed pipe."""
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
@@ -3257,33 +3280,7 @@ def run_command(command: Callable[[], None]) -> int:
 
 def main(argv: Sequence[str] | None = None, cls: type[TinyLM] = TinyLM) -> int:
     args = make_parser().parse_args(argv)
-    names = ("max_new_tokens", *Keywords.__annotations__)
-    options = {name: value for name, value in vars(args).items() if name in names and value is not None}
-
-    history = [] if args.system is None else [{"role": "system", "content": args.system}]
-
-    def command() -> None:
-        if args.system is not None and not args.chat:
-            raise ValueError("--system is for --chat")
-        model = load_model(cls, args)
-        if args.info:
-            print_info(model)
-        elif args.score:
-            print_score(model, args.score)
-        elif args.prompts is not None:
-            print_completions(model, args.prompts, history if args.chat else None, options)
-        elif args.chat:
-            hold_chat(model, history, args.prompt or "", options | {"cache": PromptCache()})
-        elif args.prompt is not None:
-            print_stream(model, args.prompt, options)
-        elif not sys.stdin.isatty():
-            print_stream(model, sys.stdin.read().removesuffix("\n"), options)
-        else:
-            raise ValueError(
-                'give a prompt such as "Once upon a time", or one of --prompts, --chat, --score and --info'
-            )
-
-    return run_command(command)
+    return run_command(lambda: run_model(cls, args))
 
 
 if __name__ == "__main__" and "__file__" in globals():  # a notebook's cell is __main__ too
