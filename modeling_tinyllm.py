@@ -2378,8 +2378,6 @@ SETTING_NAMES = {
     "norm_first": "norm_first|pre_?(norm|ln)",
     "layer_norm_eps": "(layer_?norm|rms_?norm|norm|ln)_eps(ilon)?",
 }
-
-
 Sources = dict[str, Settings]  # by where in a checkpoint they stand
 
 
@@ -2540,7 +2538,7 @@ def infer_config(state: State, settings: Settings) -> Config:
     if "head.weight" in state and may_be_tied:
         state.setdefault("tok.weight", state["head.weight"])  # either name may stand for a tied pair
     for name in (*tables, "blocks.layers.0.linear2.weight"):
-        if not isinstance(state.get(name), Tensor) or state[name].dim() != 2:
+        if name not in state or state[name].dim() != 2:
             raise ValueError(f"found no matrix named {name}; tinyllm-export converts other layouts")
     tok = state["tok.weight"]
     shown = {
@@ -2643,8 +2641,8 @@ def check_weights(state: State, empty: Network, dtype: torch.dtype) -> None:
         if names:
             raise ValueError(f"the weights {fault} tensors ({len(names)}): {', '.join(sorted(names)[:8])}")
     for name, tensor in state.items():
-        if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise ValueError(f"{name} holds {getattr(tensor, 'dtype', type(tensor))}, not floats of 16 bits or more")
+        if not tensor.is_floating_point() or tensor.element_size() == 1:
+            raise ValueError(f"{name} holds {tensor.dtype}, not floats of 16 bits or more")
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{name} is a meta or sparse tensor: save the model's real, dense weights")
         if tensor.shape != shapes[name]:
@@ -2672,6 +2670,7 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE)
+DATA_FILES = (CONFIG, WEIGHTS, *TOKENIZER_FILES)
 LOCK = ".tinyllm-lock"
 PENDING = ".tinyllm-new"  # a folder of new files on their way in. Once it has config.json, they are the model
 GONE = ".gone"  # ends the name of an empty file there, which says that the new model has no such file
@@ -2684,15 +2683,14 @@ HUB_ADVICE = {
 }
 
 
-def fetch_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = ()) -> Path:
+def fetch_folder(path: AnyPath, revision: str | None = None, files: Sequence[str] = DATA_FILES) -> Path:
     """The path itself, unless it is a Hub id and nothing here: then the id's data files, downloaded."""
     is_hub_id = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII)
     if not is_hub_id or Path(path).parent.exists() or Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors"):
         return Path(path)
     try:
         hub = importlib.import_module("huggingface_hub")
-        patterns = list(files or (CONFIG, WEIGHTS, *TOKENIZER_FILES))
-        return Path(hub.snapshot_download(path, revision=revision, allow_patterns=patterns))
+        return Path(hub.snapshot_download(path, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # the package may be missing, and its network errors have no common class
         advice = HUB_ADVICE.get(type(error).__name__, " ".join(str(error).split()))
         raise FileNotFoundError(f"{path} is no folder here, and cannot be had from the Hub: {advice}") from error
@@ -2715,7 +2713,7 @@ def read_between_saves[Item](folder: Path, read: Callable[[Path], Item]) -> Item
     """Read until no save came between."""
 
     def stamp() -> Iterator[Any]:
-        for name in (CONFIG, WEIGHTS, *TOKENIZER_FILES):
+        for name in DATA_FILES:
             path = locate_file(folder, name)
             yield path
             with contextlib.suppress(OSError):
@@ -2778,12 +2776,9 @@ def read_own_source() -> bytes:
 
 
 def write_model(folder: Path, model: TinyLM) -> None:
-    stored = {"model_type": "tinyllm", "format_version": model.config.format_version}
     later = list_later_keys(model.config.format_version)
-    for name, value in vars(model.config).items():
-        if value is not None and name not in later:
-            stored[name] = value
-    write_json(folder / CONFIG, stored)
+    stated = {name: value for name, value in vars(model.config).items() if value is not None and name not in later}
+    write_json(folder / CONFIG, {"model_type": "tinyllm", "format_version": model.config.format_version, **stated})
     for name, contents in {MODEL_FILE: read_own_source(), **get_tokenizer_files(model)}.items():
         (folder / name).write_bytes(contents)
     if b"TinyLMTokenizer" in get_tokenizer_files(model).get(TOKENIZER_CONFIG, b""):  # an add-on's, which stays behind
