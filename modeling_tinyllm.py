@@ -414,12 +414,6 @@ class Backend:
             x = self.run_block(layer, block, x)
         return self.run_head(x)
 
-    def run_head(self, x: Any) -> Any:
-        if self.config.final_norm != "none":
-            x = self.norm(self.parts.norm, x)
-        logits = self.linear(self.parts.head, x)  # (B, T, vocab_size)
-        return self.cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
-
     def embed(self, ids: Any) -> Any:
         x = self.lookup(self.parts.tok, ids)
         if self.config.positions == "learned":
@@ -453,6 +447,12 @@ class Backend:
         else:
             x = self.activate(x)
         return self.linear(block.down, x)
+
+    def run_head(self, x: Any) -> Any:
+        if self.config.final_norm != "none":
+            x = self.norm(self.parts.norm, x)
+        logits = self.linear(self.parts.head, x)  # (B, T, vocab_size)
+        return self.cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
 
 
 class TorchBackend(Backend):
@@ -909,7 +909,7 @@ class Sampler:
     def draw_noise(self, shape: Any, device: torch.device, pick: Callable[[Any], Any]) -> Any:
         """What is picked of that which `exponential_` would draw."""
         source = self.generator.device if self.generator else device
-        if source.type == device.type == "cpu":  # there it is -log(1 - u), which only those picked need taken
+        if source.type == device.type == "cpu":  # there it is -log(1 - u), so pick before the logarithm
             uniform = torch.rand(shape, dtype=torch.float64, device=source, generator=self.generator)
             return -self.library.log1p(-pick(self.take(uniform)))
         noise = torch.empty(shape, dtype=torch.float32, device=source).exponential_(generator=self.generator)
@@ -1910,7 +1910,7 @@ class StopMatcher:
             if 0 <= (start := text.find(stop, max(0, self.given - len(stop) + 1))) <= end:
                 end = start
                 self.found = True
-        if self.strips:  # and whitespace, until more follows
+        if self.strips:  # hold back whitespace too, until more follows
             end = len(text[:end].rstrip())
         piece = text[self.given : end]
         self.held = text[end:]
