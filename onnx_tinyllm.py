@@ -572,7 +572,7 @@ class NumpySampler(Sampler):
     """NumPy's calls cost less. And torch's would wake its threads, which would then spin against the runtime's."""
 
     library: Any = np
-    context: Any = functools.partial(np.errstate, all="ignore")
+    context: Any = staticmethod(functools.partial(np.errstate, all="ignore"))
     take: Any = staticmethod(Tensor.numpy)
 
     @staticmethod
