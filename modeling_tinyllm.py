@@ -2750,6 +2750,8 @@ def read_config(path: Path) -> Config:
 def read_weights(path: Path) -> State:
     """Tensors that outlive their file."""
     try:
+        if TorchVersion(safetensors.__version__) < "0.8":  # which a lone copy of this file may meet. It can only map
+            return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(require_file(path)).items()}
         return safetensors.torch.load_file(require_file(path), backend="pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors ({error}): copy or download it again") from None
@@ -3231,13 +3233,15 @@ def print_info(model: TinyLM) -> None:
 def run_model(cls: type[TinyLM], args: argparse.Namespace) -> None:
     if args.system is not None and not args.chat:
         raise ValueError("--system is for --chat")
+    if (args.info or args.score is not None) and (args.prompt or args.prompts):
+        raise ValueError("--info and --score take no prompts: leave one or the other out")
     history = [] if args.system is None else [{"role": "system", "content": args.system}]
     names = ("max_new_tokens", *Keywords.__annotations__)
     options = {name: value for name, value in vars(args).items() if name in names and value is not None}
     model = load_model(cls, args)
     if args.info:
         print_info(model)
-    elif args.score:
+    elif args.score is not None:
         print_score(model, args.score)
     elif args.prompts is not None:
         print_completions(model, args.prompts, history if args.chat else None, options)

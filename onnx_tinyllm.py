@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.10"
-# dependencies = ["torch>=2.4", "safetensors[torch]>=0.4.3", "onnx>=1.17", "onnxruntime>=1.23"]
+# requires-python = ">=3.14"
+# dependencies = ["torch>=2.10", "safetensors[torch]>=0.8", "onnx>=1.24", "onnxruntime>=1.32"]
 # ///
 """TinyLM, generating and scoring through ONNX Runtime. Keep it beside modeling_tinyllm.py.
 

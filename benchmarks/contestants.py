@@ -2,8 +2,8 @@
 
 import ctypes
 import importlib
+import itertools
 import json
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -254,7 +254,7 @@ class LlamaCpp(Contestant):
 
     def answer(self, history: list[int]) -> None:
         context = self.contexts[1, False]
-        known = len(os.path.commonprefix([self.known, history[:-1]]))  # type: ignore[type-var]
+        known = sum(itertools.takewhile(bool, map(int.__eq__, self.known, history[:-1])))
         self.llama.llama_memory_seq_rm(self.llama.llama_get_memory(context), 0, known, -1)
         self.write(context, [history], known, 1, self.sampler)
         self.known = list(history)

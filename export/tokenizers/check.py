@@ -1,12 +1,11 @@
 """Check a converted tokenizer against its source."""
 
 import functools
-import os
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from modeling_tinyllm import Tokenizer
+from modeling_tinyllm import Tokenizer, count_shared
 
 Encode = Callable[[str], list[int]]
 NEVER_IN_A_VOCABULARY = "\U000f0041"
@@ -25,7 +24,7 @@ VARIED_TEXT = [
 
 class Difference(ValueError):
     def __init__(self, text: str, ours: list[int] | None, theirs: list[int], agreed: int) -> None:
-        at = len(os.path.commonprefix([ours or [], theirs]))  # type: ignore[type-var]
+        at = count_shared(ours or [], theirs)
         found = "it cannot encode that" if ours is None else f"from token {at} on it gives {ours[at : at + 8]}"
         message = f"the converted tokenizer differs from yours on {text!r}: {found}, and yours {theirs[at : at + 8]}"
         super().__init__(message)

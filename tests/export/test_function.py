@@ -69,10 +69,10 @@ SHARED = """
 ACTIVATIONS BYTE_OF Backend Block CHUNK CachedReader ChatFormat GENERATION_TAG GONE HARNESS_CHAT MOST_PADDING Memory
 Messages Network Parts Pass Reader Record Row Sampler Settings Sources State TorchBackend USUAL_EPSILONS WORTH_SHARING
 Window apply_pruning as_list assemble_model attend bind_float bind_kernel bind_kernels check_agreement check_fit
-check_integer check_range fetch_folder find_claims find_named_tokens find_near_misses find_settings find_switches
-get_weight_and_bias holds_a_model infer_config is_customised is_edited is_key_of list_add_ons list_files list_outputs
-locate_file lock_folder look_up main make_rotation merge_pairs pack_ends read_checkpoint read_json read_text
-read_weights require_tokenizer run_command split_heads stage_files walk_dicts write_json write_model
+check_integer check_range count_shared fetch_folder find_claims find_named_tokens find_near_misses find_settings
+find_switches get_weight_and_bias holds_a_model infer_config is_customised is_edited is_key_of list_add_ons list_files
+list_outputs locate_file lock_folder look_up main make_rotation merge_pairs pack_ends read_checkpoint read_json
+read_text read_weights require_tokenizer run_command split_heads stage_files walk_dicts write_json write_model
 """
 
 

@@ -135,6 +135,8 @@ def test_a_bad_prompt_is_named_by_its_line_before_any_is_written(tmp_path, capsy
         (["a", "--temperature", "-1"], "temperature must be"),
         (["a", "--n-head", "2"], "2 from you, but 4 from config.json"),
         ([""], "is empty"),
+        (["--prompts", "a.txt", "--score", "b.txt"], "take no prompts"),
+        (["--score", ""], "is a folder"),
         (["--score", "missing.txt"], "missing.txt does not exist"),
         (["--score", str(ROOT / "model.safetensors")], "is not UTF-8 text"),
     ],
