@@ -2401,8 +2401,8 @@ def read_checkpoint(path: Path, trust: bool, how_to_trust: str) -> Any:
         if found := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise ValueError(f"{path} holds a {found[1]} object: tinyllm-export opens it without running it") from error
         raise ValueError(
-            f"{path} is cut short, or is a pickle that weights_only=True cannot read. Copy it again or, where it was "
-            "trained, save only the weights: torch.save(model.state_dict(), path)"
+            f"{path} is cut short, or is a pickle that weights_only=True cannot read, such as torch's before 1.6. "
+            "Copy it again or, where it was trained, save only the weights: torch.save(model.state_dict(), path)"
         ) from error
 
 

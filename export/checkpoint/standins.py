@@ -51,21 +51,18 @@ def open_inertly(path: Path, trust: bool) -> tuple[Any, list[str]]:
     def add(name: str) -> None:
         stand_ins[name] = get_attribute if name == "builtins.getattr" else make_stand_in(name)
 
-    with contextlib.suppress(Exception):  # it lists only zip files, and only on a recent torch
+    with contextlib.suppress(Exception):  # it lists only zip files
         for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
             add(name)
     while True:
         allowed: list[Any] = [(stand_in, name) for name, stand_in in stand_ins.items()]
         try:
-            with torch.serialization.safe_globals(allowed) if allowed else contextlib.nullcontext():
+            with torch.serialization.safe_globals(allowed):
                 return read_checkpoint(path, trust, name_option("trust_checkpoint", True)), sorted(stand_ins)
         except ValueError as error:
             cause = str(error.__cause__)
             unknown = re.search(r"GLOBAL ([\w.]+) was not", cause)
             unfilled = re.search(r"Can only (SETITEM|append|extend).*? got <class 'standin\.(.+?)'>", cause)
-            if unknown and not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
-                advice = "upgrade torch, so that it opens without running"
-                raise ValueError(f"{path} holds a {unknown[1]} object: {advice}") from error
             if unknown:
                 add(unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}")
             if unfilled and unfilled[2] not in containers:  # torch fills only real dicts and lists
