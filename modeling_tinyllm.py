@@ -1546,7 +1546,7 @@ class Tokenizer:
             (stage / path.name).write_bytes(self.source)
 
     def __str__(self) -> str:
-        name = "byte-level BPE" if getattr(self._codec, "merges", None) else self.kind
+        name = "byte-level BPE" if getattr(self._codec, "merges", None) else self.kind.split()[0]
         return f"{name}, {self.vocab_size:,} tokens"
 
     def __reduce__(self) -> tuple[Any, ...]:

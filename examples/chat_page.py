@@ -13,22 +13,34 @@ import gradio
 
 from modeling_tinyllm import PromptCache, TinyLM
 
+REFUSED = "The model cannot read that message"
+
+
+def drop_refused_turns(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    kept: list[dict[str, Any]] = []
+    for message in history:
+        if (message.get("metadata") or {}).get("title") == REFUSED:
+            kept.pop()
+        else:
+            kept.append(message)
+    return kept
+
 
 def chat_page(model: TinyLM, **options: Any) -> Any:
     cache = PromptCache()  # so that a turn reads only what is new
 
-    def stream(prompt: Any, start: str) -> Iterator[str]:
+    def reply(message: str, history: list[dict[str, Any]]) -> Iterator[Any]:
+        messages = [*drop_refused_turns(history), {"role": "user", "content": message}]
         try:
-            pieces = model.stream(prompt, cache=cache, **options)
-        except ValueError as error:  # such as a message that is longer than the window
-            raise gradio.Error(str(error), print_exception=False) from None
-        return itertools.accumulate(pieces, initial=start)
-
-    def reply(message: str, history: list[dict[str, Any]]) -> Iterator[str]:
-        yield from stream([*history, {"role": "user", "content": message}], "")
+            yield from itertools.accumulate(model.stream(messages, cache=cache, **options), initial="")
+        except ValueError as error:  # such as a message that is too long. A gradio.Error would lock the input
+            yield gradio.ChatMessage(str(error), metadata={"title": REFUSED})
 
     def write(prompt: str) -> Iterator[str]:
-        yield from stream(prompt, prompt)
+        try:
+            yield from itertools.accumulate(model.stream(prompt, cache=cache, **options), initial=prompt)
+        except ValueError as error:
+            raise gradio.Error(str(error), print_exception=False) from None
 
     tabs = {}
     with contextlib.suppress(ValueError):  # a base model has no chat format

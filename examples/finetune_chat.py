@@ -50,11 +50,15 @@ def read_chats(path: Path) -> Chats:
     return chats
 
 
+def get_tokenizer(model: TinyLM) -> Tokenizer:
+    if model.tokenizer is None:
+        raise ValueError("this model has no tokenizer: put its tokenizer.json in its folder")
+    return model.tokenizer
+
+
 def give_chat_format(model: TinyLM, chats: Chats) -> TinyLM:
     """The model with what it lacks: the tokens of a format and, if it reads characters, those of these chats."""
-    old = model.tokenizer
-    if old is None:
-        raise ValueError("this model has no tokenizer: put its tokenizer.json in its folder")
+    old = get_tokenizer(model)
     messages = [message for chat in chats.values() for message in chat]
     roles = ["user", "assistant", *["system"] * any(message.get("role") == "system" for message in messages)]
     marks = [] if old.chat_template else [*(f"<|{role}|>" for role in roles), END]
@@ -101,8 +105,7 @@ def add_rows(model: TinyLM, old: Tokenizer, tokenizer: Tokenizer) -> TinyLM:
 def encode_to_its_end(model: TinyLM, messages: list[dict[str, Any]]) -> tuple[list[int], list[bool]]:
     """Where no token ends a turn, a reply ends at the next turn's marker, so the last needs one to learn."""
     ids, mask = model.encode_chat(messages)
-    special_ids = model.tokenizer.special_ids if model.tokenizer else set()
-    if special_ids & set(itertools.compress(ids, mask)) or messages[-1]["role"] != "assistant":
+    if get_tokenizer(model).special_ids & set(itertools.compress(ids, mask)) or messages[-1]["role"] != "assistant":
         return ids, mask
     return model.encode_chat([*messages, {"role": "user", "content": ""}])
 
@@ -124,6 +127,17 @@ def encode_chats(model: TinyLM, chats: Chats) -> list[Example]:
     if not examples:
         raise ValueError("there is no reply to learn")
     return examples
+
+
+def check_spelling(tokenizer: Tokenizer, examples: list[Example]) -> None:
+    """Replies of unknown tokens are easy to learn, so the loss would look good."""
+    spec = json.loads(tokenizer.source)["model"]
+    unknown = spec.get("unk_id", tokenizer.vocab.get(spec.get("unk_token")))
+    replies = torch.cat([targets[targets != SKIP] for _, targets in examples]).tolist()
+    if share := replies.count(unknown) / len(replies):
+        print(f"{share:.1%} of the replies' tokens are {tokenizer.decode([unknown])}, which stands for unknown text")
+    if share > 0.05:
+        raise ValueError("this tokenizer cannot spell these conversations: choose a model of their language")
 
 
 def compute_loss(model: TinyLM, batch: tuple[Example, ...]) -> tuple[Tensor, int]:
@@ -177,7 +191,9 @@ def fine_tune(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         export(args.model, folder)  # which takes other projects' models too, and carries the licence
         model = give_chat_format(TinyLM.from_pretrained(folder), chats)
-        train(model.to(args.device), encode_chats(model, chats), args)
+        examples = encode_chats(model, chats)
+        check_spelling(get_tokenizer(model), examples)
+        train(model.to(args.device), examples, args)
         model.save_pretrained(folder)
         export(folder, args.out)  # with a card for what the model is now
     print(f"Next: python {args.out / 'modeling_tinyllm.py'} --chat")

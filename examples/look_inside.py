@@ -8,6 +8,7 @@ The drawing is a page for any browser, which has the fonts for every language.
 import argparse
 import html
 import math
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,13 @@ def draw_head(title: str, weights: Tensor, labels: list[str]) -> str:
 def draw_page(model: TinyLM, prompt: str) -> str:
     if not (tokenizer := model.tokenizer):
         raise ValueError("this model has no tokenizer: put its tokenizer.json in its folder")
+    prompt = unicodedata.normalize("NFC", prompt)
     ids = tokenizer.encode_prompt(prompt)
-    if not 2 <= len(ids) <= (most := min(LONGEST, model.block_size)):
-        raise ValueError(f"the prompt has {len(ids)} tokens: give from 2 to {most}")
+    most = min(LONGEST, model.block_size)
+    if 0 < len(ids) <= most:  # as `complete` reads it: a last space may belong to the next word
+        ids = ids[: model.complete(prompt, 0, details=True).prompt_tokens]
+    if not 2 <= len(ids) <= most:
+        raise ValueError(f"a prompt needs from 2 to {most} tokens, and this one has {len(ids)}")
     chances, layers = look_inside(model, ids)
 
     page = f'<!doctype html><meta charset="utf-8"><title>Inside a small GPT</title>{STYLE}\n'

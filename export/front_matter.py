@@ -1,20 +1,35 @@
 """The YAML at the top of a card, key by key, so that all else in it stays as it was typed."""
 
 import re
+import textwrap
 
 BLOCK = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
-ENTRY = re.compile(r"^([\w-]+): ?(.*(?:\n[ -].*)*)\n", re.MULTILINE)
+ENTRY = re.compile(r"""^["']?([\w-]+)["']? *: ?(.*(?:\n[ -].*)*)\n""", re.MULTILINE)
+
+
+def split_card(card: str) -> tuple[str, str]:
+    found = BLOCK.match(card)
+    return (textwrap.dedent(found[1]), card[found.end() :]) if found else ("", card)
 
 
 def read_metadata(card: str) -> dict[str, str]:
     """Each key's value, still as YAML."""
-    found = BLOCK.match(card)
-    return dict(ENTRY.findall(found[1])) if found else {}
+    return dict(ENTRY.findall(split_card(card)[0]))
 
 
-def set_metadata(card: str, key: str, value: str) -> str:
+def list_values(value: str) -> list[str]:
+    """The texts in a value that is a text, a list of those or null."""
+    items = re.split(r"[,\n]", re.sub(r"(^|\s)#.*", "", value))
+    texts = [item.strip().lstrip("[>|- ").rstrip("] ").strip("\"'") for item in items]
+    return [text for text in texts if text.lower() not in ("", "null", "~")]
+
+
+def set_metadata(card: str, key: str, value: str | None) -> str:
+    """The card with one key set or, with None, removed."""
     if read_metadata(card).get(key) == value:
         return card
-    found = BLOCK.match(card)
-    others = ENTRY.sub(lambda entry: "" if entry[1] == key else entry[0], found[1]) if found else ""
-    return f"---\n{others}{key}: {value}\n---\n{card[found.end() :] if found else card}"
+    front, body = split_card(card)
+    front = ENTRY.sub(lambda entry: "" if entry[1] == key else entry[0], front)
+    if value is not None:
+        front += f"{key}: {value}\n"
+    return f"---\n{front}---\n{body}"

@@ -2,13 +2,13 @@
 
 import difflib
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .front_matter import read_metadata
+from .front_matter import list_values, read_metadata
 
-LICENSE_FILES = "LICEN[CS]E*"
+KEYS = ("license", "license_name", "license_link")
+LICENSE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*")
 IDENTIFIERS = """
 afl-3.0 agpl-3.0 apache-2.0 apple-amlr apple-ascl artistic-2.0 bigcode-openrail-m bigscience-bloom-rail-1.0
 bigscience-openrail-m bsd bsd-2-clause bsd-3-clause bsd-3-clause-clear bsl-1.0 c-uda cc cc-by-2.0 cc-by-2.5 cc-by-3.0
@@ -23,27 +23,31 @@ ofl-1.1 openmdw-1.0 openmdw-1.1 openrail openrail++ osl-3.0 other pddl postgresq
 
 @dataclass(frozen=True)
 class License:
-    metadata: dict[str, str] = field(default_factory=dict)  # `license`, `license_name` and so on, as YAML
+    metadata: dict[str, str] = field(default_factory=dict)  # of a card, as YAML
     files: list[Path] = field(default_factory=list)
 
+    def get(self, key: str) -> str:
+        return ", ".join(list_values(self.metadata.get(key, "")))
+
     @property
-    def identifier(self) -> str | None:
-        found = re.search(r"\w[\w.+-]*", self.metadata.get("license", ""))
-        return found[0] if found else None
-
-
-def name_license(identifier: str) -> License:
-    return License({"license": json.dumps(identifier.lower())})
+    def identifier(self) -> str:
+        return self.get("license").lower()
 
 
 def read_license(folder: Path) -> License:
     """What the folder's card states. Without that, a licence file may be about something else, such as code."""
     card = folder / "README.md"
-    stated = read_metadata(card.read_text("utf-8-sig", "replace")) if card.is_file() else {}
-    if "license" not in stated:
+    stated = License(read_metadata(card.read_text("utf-8-sig", "replace")) if card.is_file() else {})
+    if not stated.identifier:
         return License()
-    metadata = {key: value for key, value in stated.items() if key.startswith("license")}
-    return License(metadata, [path for path in folder.glob(LICENSE_FILES) if path.is_file()])
+    files = {path for pattern in LICENSE_FILES for path in folder.glob(pattern)}
+    files |= {path for path in folder.glob("*.md") if path != card and stated.get("license_link").endswith(path.name)}
+    metadata = {key: stated.metadata[key] for key in KEYS if key in stated.metadata}
+    return License(metadata, [path for path in files if path.is_file()])
+
+
+def choose_license(named: str | None, source: License) -> License:
+    return License({"license": json.dumps(named.lower())}) if named and named.lower() != source.identifier else source
 
 
 def check_license(identifier: str) -> None:

@@ -16,7 +16,7 @@ from .ends import decide_ends
 from .exact import compute_exactly
 from .found import Found
 from .generation import carry_generation
-from .licenses import name_license, read_license
+from .licenses import choose_license, read_license
 from .live import examine_module
 from .options import AnyPath, Options, choose_format, name_option, name_tokenizer_options
 from .progress import announce
@@ -106,7 +106,7 @@ def attach_text(found: Found, options: Options) -> None:
 def publish(found: Found, destination: Destination, options: Options) -> Report:
     """All is written and checked in a stage, and only then moved into place."""
     model = found.model
-    terms = name_license(options.license) if options.license else found.license
+    terms = choose_license(options.license, found.license)
     targets = choose_targets(destination, carry_generation(found.generation, model, options), terms, options)
     for target in targets:
         announce(f"preparing {target.title}")

@@ -72,7 +72,7 @@ def is_within_rounding(exact: Tensor, rounded: Tensor, dtype: torch.dtype, round
 def prove(loaded: TinyLM, evidence: Evidence | None, dtype: torch.dtype) -> Proof:
     """`loaded` is the converted model as written in this dtype. The caller has compared their tensors."""
     if not evidence:
-        return Proof({"check": "not compared with your model's own forward, which a file does not hold"})
+        return Proof({"check": "not compared with your model's own forward this time: only a live model brings that"})
     errors = []
     tolerances = []
     for sample in evidence.samples:

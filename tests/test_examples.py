@@ -78,6 +78,7 @@ def test_the_chat_page_holds_two_turns(demo):
         for line in ("Tell me a story about Tom.", "Go on."):
             history += [user(line), assistant(browser.predict(line, api_name="/reply"))]
             assert history[-1]["content"] == demo.chat(history[:-1], 12, seed=1)
+            assert "shorten it" in str(browser.predict("fox " * 400, api_name="/reply"))  # and it is forgotten
     finally:
         page.close()
 
@@ -145,6 +146,18 @@ def test_a_base_model_learns_to_chat(fine_tune, tmp_path, base):
     assert 'license: "cc-by-4.0"' in card and "model.chat(" in card
 
 
+def test_a_model_that_has_learnt_only_replies_suggests_a_greeting(fine_tune, tmp_path):
+    export_function(TinyLM(300, 64, 4, 2, 128, 32), tmp_path / "base", tokenizer=train_bpe(specials=["<|endoftext|>"]))
+    fine_tune([[user("the owl?"), assistant("She said no")]] * 4, "--epochs", 60, "--lr", 3e-3)
+    assert "'content': 'Hello'" in (tmp_path / "out/README.md").read_text("utf-8")
+
+
+def test_replies_that_the_tokenizer_cannot_spell_are_refused(fine_tune, tmp_path):
+    export_function(tiny(vocab_size=400), tmp_path / "base", tokenizer=train_sentencepiece(), allow_padding=True)
+    with pytest.raises(SystemExit, match="cannot spell these conversations"):
+        fine_tune([[user("the"), assistant("Привет мир")]])
+
+
 def test_a_format_of_plain_markers_learns_where_a_reply_ends(fine_tune, tmp_path):
     model = TinyLM(20, 64, 4, 2, 128, 32)
     model.tokenizer = Tokenizer.from_text("QA: \nthe owl")
@@ -206,3 +219,11 @@ def test_the_drawing_shows_the_prompt_as_text_and_replaces_only_a_drawing(demo, 
     assert best.replace("·", " ") == demo.complete(command[2], 1, temperature=0)
     (tmp_path / "page.html").write_text("mine")
     assert "exists" in python(*command, check=False).stderr and (tmp_path / "page.html").read_text() == "mine"
+
+
+def test_the_drawing_takes_a_prompt_as_complete_does(demo):
+    draw_page = import_file(ROOT / "examples/look_inside.py").draw_page
+    assert re.search("<th>([^<]*)<td><meter", draw_page(demo, "Once upon a "))[1] == "·time"
+    for prompt in ("", "Once", "Once ", "a " * 60):
+        with pytest.raises(ValueError, match="from 2 to 48"):
+            draw_page(demo, prompt)

@@ -35,7 +35,7 @@ from .survey import refuse_obstacles, survey_checkpoint
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks
 HUB_FILES = ("adapter_config.json", "config.json", "generation_config.json", "model*.safetensors*", *TOKENIZER_FILES)
-HUB_TERMS = ("README.md", LICENSE_FILES)
+HUB_TERMS = ("*.md", *LICENSE_FILES)  # the card, and what its licence may link to
 HUB_PICKLES = ("pytorch_model*.bin*", "model_*.pt", "meta_*.json")  # fetched only where there are no safetensors
 NANOCHAT_FILE = re.compile(r"model_(\d{6,})\.pt")  # with its settings in meta_ and the same step
 VOCABULARY_KEYS = ("chars", "stoi", "itos")

@@ -35,7 +35,7 @@ def choose_targets(
 ) -> list[Target]:
     """In the order of writing. A folder that has an add-on or a page keeps it."""
     if isinstance(destination, GgufDestination):
-        return [Gguf(destination.file, options.dtype, terms.identifier)]
+        return [Gguf(destination.file, options.dtype, terms)]
     if isinstance(destination, StockDestination):
         folder = StockFolder(options.dtype, generation)
         return [folder, Page(folder)] if options.onnx or (destination.folder / GRAPH).exists() else [folder]

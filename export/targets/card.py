@@ -7,7 +7,7 @@ from pathlib import Path
 from modeling_tinyllm import TinyLM, read_text
 
 from ..front_matter import read_metadata, set_metadata
-from ..licenses import License
+from ..licenses import KEYS, License
 from ..proof import Proof
 from ..report import Facts
 from ..summary import describe_parts, describe_size
@@ -57,13 +57,13 @@ def describe_shape(model: TinyLM) -> str:
 def add_license(card: str, terms: License, stage: Path, destination: Destination) -> tuple[str, Facts]:
     """A source's licence replaces neither a card's own nor any file."""
     own = License(read_metadata(card)).identifier
-    if own and not destination.options.license:
-        is_another = terms.identifier not in (None, own)
-        return card, {"licence": f"the card keeps {own}, but the source's is {terms.identifier}"} if is_another else {}
-    for key, value in terms.metadata.items():
-        card = set_metadata(card, key, value)
+    if not terms.identifier or (own == terms.identifier and not terms.files):
+        return card, {}
+    if own not in ("", terms.identifier) and not destination.options.license:
+        return card, {"licence": f"the card keeps {own}, but the source's is {terms.identifier}"}
+    for key in KEYS if own != terms.identifier else ():
+        card = set_metadata(card, key, terms.metadata.get(key))
     for path in terms.files:
         if not os.path.lexists(destination.folder / path.name):
             shutil.copyfile(path, stage / path.name)
-    is_carried = terms.identifier and not destination.options.license
-    return card, {"licence": f"{terms.identifier}, from the source's card"} if is_carried else {}
+    return card, {"licence": terms.identifier + ("" if destination.options.license else ", from the source's card")}

@@ -21,10 +21,27 @@ def write_opening(model: TinyLM) -> str:
 
 
 def write_message(model: TinyLM, chat: ChatFormat) -> str:
-    """What the model expects a user to say, if it has learnt how such a turn ends."""
+    """What the model expects a user to say, if it has learnt that."""
     start = chat.encode(chat.sketch("user")[0]) or find_start(model)
     lines = [line.strip() for line, end in sample_lines(model, start) if end in (chat.end_tokens or ["\n"])]
-    return choose_example(chat.tokenizer, lines)
+    message = choose_example(chat.tokenizer, lines)
+    return message if message and expects_a_reply(model, chat, message) else ""
+
+
+def expects_a_reply(model: TinyLM, chat: ChatFormat, message: str) -> bool:
+    """Whether it predicts the marks that follow a user's turn. One that has learnt only replies does not."""
+    prompt = chat.render([{"role": "user", "content": message}], is_prompt=True)
+    head, _, _ = prompt.rpartition(message)
+    ids = chat.encode(prompt.rstrip(" "))[: model.block_size]
+    first = len(chat.encode(head + message)) + 1  # where the message ends is open
+    chances = model(torch.tensor([ids]))[0].softmax(-1)
+    return all(chances[n - 1, ids[n]] > 0.1 for n in range(first, len(ids)))
+
+
+def write_greeting(model: TinyLM) -> str:
+    """For a model that cannot say what its users do: still in its own script."""
+    opening = write_opening(model)
+    return choose_example(require_tokenizer(model), ["Hello"] * opening.isascii()) or opening
 
 
 def find_start(model: TinyLM) -> list[int]:

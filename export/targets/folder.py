@@ -12,7 +12,7 @@ from modeling_tinyllm import TinyLM, assemble_model, check_range, write_json, wr
 from ..generation import describe_sampling
 from ..proof import Evidence, Proof, prove
 from ..report import count_parameters
-from .example import write_message, write_opening
+from .example import write_greeting, write_message, write_opening
 from .target import Target
 from .text import find_chat
 
@@ -55,16 +55,16 @@ class ModelFolder(Target):
             notes = "From a shell, `python modeling_tinyllm.py "
             notes += "--chat` holds a conversation" if "chat" in calls else "PROMPT` continues a text"
             notes += ", and `--help` lists the options."
-            if model.tokenizer.kind not in ("bytes", "characters"):
-                notes += " A tokenizer of this kind also needs `pip install tokenizers`."
         else:
             imports = "import torch\n"
             calls = {"generate": "torch.tensor([[0]]), 20"}
             notes = "This folder works on token ids. For text, add the `tokenizer.json` from training."
+        is_builtin = not model.tokenizer or model.tokenizer.kind in ("bytes", "characters")
+        packages = 'torch "safetensors[torch]"' + ("" if is_builtin else " tokenizers")
         prints = "".join(f"print(model.{method}({arguments}))\n" for method, arguments in calls.items())
         return {
             "title": f"# A TinyLM of {count_parameters(model):,} parameters",
-            "install": """After `pip install torch "safetensors[torch]"`, run this in the model's folder:""",
+            "install": f"After `pip install {packages}`, run this in the model's folder:",
             "example": (
                 f"```python\n{imports}from modeling_tinyllm import TinyLM\n\n"
                 f'model = TinyLM.from_pretrained(".")\n{prints}```'
@@ -79,7 +79,7 @@ def choose_calls(model: TinyLM) -> dict[str, str]:
     message = write_message(model, chat) if chat else ""
     calls = {}
     if chat and chat.tokenizer.chat_template:
-        message = message or write_opening(model)
+        message = message or write_greeting(model)
     else:
         calls["complete"] = repr(write_opening(model))
     if message:

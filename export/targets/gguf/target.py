@@ -9,6 +9,7 @@ import torch
 
 from modeling_tinyllm import ChatFormat, TinyLM, Tokenizer, check_range, require_tokenizer
 
+from ...licenses import License
 from ...optional import import_optional
 from ...options import name_option
 from ...proof import Evidence, Proof
@@ -29,11 +30,11 @@ KNOWN_ENDS = ("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>")  #
 class Gguf(Target):
     title = "the GGUF file"
 
-    def __init__(self, path: Path, dtype: str, license_id: str | None) -> None:
+    def __init__(self, path: Path, dtype: str, terms: License) -> None:
         self.gguf = import_optional("gguf", "a GGUF file")
         self.path = path
         self.dtype = dtype
-        self.license_id = license_id
+        self.terms = terms
         self.vocabulary: Vocabulary | None = None
         self.notes: list[str] = []
 
@@ -88,8 +89,9 @@ class Gguf(Target):
         writer.add_sampling_top_k(SAMPLING["top_k"])
         writer.add_sampling_top_p(SAMPLING["top_p"])
         writer.add_sampling_min_p(SAMPLING["min_p"])
-        if self.license_id:
-            writer.add_license(self.license_id.lower())
+        writer.add_license(self.terms.identifier)  # it leaves out what is empty
+        writer.add_license_name(self.terms.get("license_name"))
+        writer.add_license_link(self.terms.get("license_link"))
         start = self.add_tokenizer(writer, model.tokenizer)
         try:
             writer.write_header_to_file()
@@ -156,6 +158,7 @@ class Gguf(Target):
 
         facts = {"format": "\n".join([f"GGUF in {self.dtype}, as llama.cpp's {self.architecture}", *self.notes])}
         facts |= describe_growth(model, self.form.model)
+        facts |= {"licence": self.terms.identifier} if self.terms.identifier else {}
         proof = compare_logits(model, read_network(stage / self.path.name, self.form), self.dtype, evidence)
         commands = [make_server_command(self.path, self.chat), self.ollama]
         return Proof(facts).join(proof).join(Proof({"run": "\n".join(commands)}))

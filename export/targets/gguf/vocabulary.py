@@ -93,6 +93,9 @@ def convert_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
             differences.append(difference)
     steps = re.findall(r'"type": "(?!Sequence)(\w+)"', json.dumps([spec.get("normalizer"), spec.get("pre_tokenizer")]))
     nearest = max(differences, key=lambda difference: difference.agreed)
+    if "Metaspace" in steps and model.get("byte_fallback"):
+        advice = f"If it was trained with sentencepiece's own, pass that tokenizer.model as {name_option('tokenizer')}"
+        raise refuse(f"it is transformers' Metaspace form of a sentencepiece, whose spaces differ. {advice}")
     raise refuse(f"its steps are {', '.join(steps) or 'none'}, and at the nearest, {nearest}")
 
 

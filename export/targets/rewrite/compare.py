@@ -60,9 +60,10 @@ def describe_growth(model: TinyLM, rewritten: TinyLM) -> Facts:
         return {}
     sizes = {"d_model": "width", "n_head": "heads", "d_ff": "MLP units", "n_layer": "layers"}
     sizes |= {"vocab_size": "tokens", "block_size": "positions"}
-    changes = [f"{sizes[k]} {getattr(old, k)} to {getattr(new, k)}" for k in sizes if getattr(old, k) < getattr(new, k)]
+    grown = [key for key in sizes if getattr(old, key) < getattr(new, key)]
+    changes = [f"{sizes[key]} from {getattr(old, key)} to {getattr(new, key)}" for key in grown]
     others = {
-        "a head of its own": old.tie_word_embeddings and not new.tie_word_embeddings,
+        "an output layer of its own": old.tie_word_embeddings and not new.tie_word_embeddings,
         "keys and values for each head": old.n_kv_head and not new.n_kv_head,
         "a gate in each MLP": new.gated_mlp and not old.gated_mlp,
     }

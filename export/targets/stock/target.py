@@ -17,7 +17,7 @@ from ...options import name_option
 from ...proof import Evidence, Proof
 from ...report import count_parameters
 from ..destination import WEIGHTS
-from ..example import write_message, write_opening
+from ..example import write_greeting, write_message, write_opening
 from ..rewrite.compare import compare_logits, describe_growth
 from ..rewrite.forms import NoForm, fit_transformers
 from ..rewrite.layers import resize_vocabulary
@@ -50,7 +50,7 @@ class StockFolder(Target):
     @functools.cached_property
     def example(self) -> str:
         chat = find_chat(self.model.tokenizer)
-        return (write_message(self.model, chat) if chat else "") or write_opening(self.model)
+        return (write_message(self.model, chat) or write_greeting(self.model)) if chat else write_opening(self.model)
 
     def write(self, model: TinyLM, stage: Path) -> None:
         tokenizer = model.tokenizer

@@ -7,14 +7,14 @@ import yaml
 from helpers import ARCHITECTURES, ROOT, TEXT, scripted, tiny, train_bpe
 
 from export import export as export_function
-from modeling_tinyllm import Config, Tokenizer
+from modeling_tinyllm import Config, Tokenizer, as_list
 
 CARD = """\
 ---
 language: en
 license: other
 license_name: "tiny: 1.0"
-license_link: LICENSE.md
+license_link: TERMS.md
 tags:
 - secret-project
 ---
@@ -68,7 +68,8 @@ def test_the_model_is_put_in_words_without_settings_that_it_does_not_use(export,
 @pytest.fixture
 def licensed(folder):
     (folder / "README.md").write_text(CARD, "utf-8-sig", newline="\r\n")
-    (folder / "LICENSE.md").write_text("The terms")
+    for name in ("LICENSE.md", "TERMS.md", "NOTICE", "secret.md"):
+        (folder / name).write_text("The terms")
     return folder
 
 
@@ -76,16 +77,43 @@ def licensed(folder):
 def test_the_sources_licence_travels_and_nothing_else_of_its_card(export, licensed, format):
     pytest.importorskip("transformers")
     assert export.run(licensed, "--format", format) == 0 and "other, from the source's card" in export.said
-    expected = {"license": "other", "license_name": "tiny: 1.0", "license_link": "LICENSE.md"}
+    expected = {"license": "other", "license_name": "tiny: 1.0", "license_link": "TERMS.md"}
     assert read_front(export.out).items() >= expected.items() and "secret" not in read_card(export.out)
-    assert (export.out / "LICENSE.md").read_text() == "The terms"
+    assert all((export.out / name).read_text() == "The terms" for name in ("LICENSE.md", "TERMS.md", "NOTICE"))
+    assert not (export.out / "secret.md").exists()
 
 
-def test_a_gguf_file_gets_the_sources_licence(folder, tmp_path):
+@pytest.mark.parametrize(
+    "front",
+    [
+        "license:\n- apache-2.0\n- cc-by-nc-4.0",
+        "license: [apache-2.0, 'cc-by-nc-4.0']",
+        "license: # see below\n  mit",
+        "license: mit # for now\n# a comment\nlanguage: ko",
+        "license:  # TODO",
+        "license: null",
+        '"license" : "mit"',
+        "  license: mit\n  language: en",
+        "license: other\nlicense_name: my-terms\nlicense_link: >-\n  https://example.com/a#b",
+    ],
+)
+def test_a_licence_is_read_as_yaml_reads_it(folder, tmp_path, front):
     gguf = pytest.importorskip("gguf")
-    (folder / "README.md").write_text("---\nlicense:\n- apache-2.0\n---\n")
+    (folder / "README.md").write_text(f"---\n{front}\n---\n")
+    expected = {key: value for key, value in yaml.safe_load(front).items() if key.startswith("license") and value}
+    export_function(folder, tmp_path / "out")
+    assert {key: value for key, value in read_front(tmp_path / "out").items() if key.startswith("license")} == expected
     export_function(folder, tmp_path / "model.gguf")
-    assert gguf.GGUFReader(tmp_path / "model.gguf").fields["general.license"].contents() == "apache-2.0"
+    fields = gguf.GGUFReader(tmp_path / "model.gguf").fields
+    stored = {key[8:].replace(".", "_"): field.contents() for key, field in fields.items() if "license" in key}
+    assert stored == {key: ", ".join(as_list(value)) for key, value in expected.items()}
+
+
+def test_a_named_licence_brings_the_sources_files_if_it_is_the_same_and_else_leaves_no_old_name(export, licensed):
+    export(licensed, "--license", "other")
+    assert (export.out / "TERMS.md").exists() and read_front(export.out)["license_name"] == "tiny: 1.0"
+    export(licensed, "--license", "mit", "--force")
+    assert [key for key in read_front(export.out) if key.startswith("license")] == ["license"]
 
 
 def test_the_sources_licence_replaces_no_other(export, licensed):
