@@ -17,7 +17,8 @@ AWKWARD = [
     "  ",
     "<|",
 ]
-KNOWN = [chr(i) for i in range(sys.maxunicode + 1) if unicodedata.category(chr(i)) not in ("Cn", "Cs", "Co")]
+IN_PYTHON = "".join(c for c in map(chr, range(sys.maxunicode + 1)) if unicodedata.category(c) not in ("Cn", "Cs", "Co"))
+KNOWN = normalizers.Replace(tokenizers.Regex(r"\p{Cn}"), "").normalize_str(IN_PYTHON)  # to both: Unicode grows
 
 
 def random_texts(count, extras=()):
@@ -65,6 +66,7 @@ def test_the_format_that_tokenizers_1_writes():
 
 
 def test_every_known_character_splits_as_in_tokenizers():
+    assert len(KNOWN) > 140_000
     text = "".join(f"a{character}1{character}" for character in KNOWN)
     theirs = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
     assert [len(word.encode()) for word in split_words(text)] == [len(word) for word, _ in theirs]
