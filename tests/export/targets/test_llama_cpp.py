@@ -172,9 +172,10 @@ def test_a_start_token_is_added_once(tmp_path):
     model.tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     model.save_pretrained(tmp_path / "folder")
     export(tmp_path / "folder", tmp_path / "m.gguf")
+    whole = {"grammar": 'root ::= "a"'}  # the server fails on a reply of half a character
     with llama_server(tmp_path / "m.gguf") as server:
         assert server.tokenize("Once") == model.tokenizer.encode_prompt("Once")
-        usage = server.call("/v1/chat/completions", messages=[user("Once")], max_tokens=1)["usage"]
+        usage = server.call("/v1/chat/completions", messages=[user("Once")], max_tokens=1, **whole)["usage"]
     assert usage["prompt_tokens"] == model.chat([user("Once")], 1, details=True).prompt_tokens
 
 
