@@ -22,10 +22,13 @@ def write_opening(model: TinyLM) -> str:
 
 def write_message(model: TinyLM, chat: ChatFormat) -> str:
     """What the model expects a user to say, if it has learnt that."""
-    start = chat.encode(chat.sketch("user")[0]) or find_start(model)
-    lines = [line.strip() for line, end in sample_lines(model, start) if end in (chat.end_tokens or ["\n"])]
-    message = choose_example(chat.tokenizer, lines)
-    return message if message and expects_a_reply(model, chat, message) else ""
+    with contextlib.suppress(ValueError):  # the vocabulary may not spell the template's own text
+        start = chat.encode(chat.sketch("user")[0]) or find_start(model)
+        lines = [line.strip() for line, end in sample_lines(model, start) if end in (chat.end_tokens or ["\n"])]
+        message = choose_example(chat.tokenizer, lines)
+        if message and expects_a_reply(model, chat, message):
+            return message
+    return ""
 
 
 def expects_a_reply(model: TinyLM, chat: ChatFormat, message: str) -> bool:

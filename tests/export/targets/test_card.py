@@ -41,6 +41,14 @@ def test_a_korean_model_that_can_spell_english_suggests_korean(export, tmp_path,
     assert f"tokenizer   {name}, {tokenizer.vocab_size} tokens" in export.said
 
 
+def test_a_template_that_the_vocabulary_cannot_spell_does_not_stop_the_card(export, tmp_path):
+    model = tiny(vocab_size=4)
+    model.tokenizer = Tokenizer.from_text("ab \n")
+    model.tokenizer.chat_template = "{% for m in messages %}Q: {{ m.content }}\n{% endfor %}"
+    model.save_pretrained(tmp_path / "model")
+    assert export(tmp_path / "model").tokenizer.chat_template == model.tokenizer.chat_template
+
+
 def test_a_model_that_chats_says_how(export):
     export(ROOT)
     assert re.search(r"model.chat\(\[{'role': 'user', 'content': 'Tell me a story.*'}\]\)", read_card(export.out))
