@@ -2410,7 +2410,7 @@ def unwrap_state(state: State) -> State:
     """The tensors, without wrappers in their names or a prefix that they all share, such as `net.`, and pruned."""
     state = {WRAPPERS.sub("", f".{name}"): t for name, t in state.items() if isinstance(t, Tensor)}
     apply_pruning(state)
-    shared = count_shared(min(state, default=""), max(state, default=""))
+    shared = count_shared(min(state, default=""), max(state, default=""))  # the others sort between these
     return {name[shared:]: tensor for name, tensor in state.items() if not name.endswith(RECORD)}
 
 

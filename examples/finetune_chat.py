@@ -60,7 +60,9 @@ def give_chat_format(model: TinyLM, chats: Chats) -> TinyLM:
     """The model with what it lacks: the tokens of a format and, if it reads characters, those of these chats."""
     old = get_tokenizer(model)
     messages = [message for chat in chats.values() for message in chat]
-    roles = ["user", "assistant", *["system"] * any(message.get("role") == "system" for message in messages)]
+    roles = ["user", "assistant"]
+    if any(message.get("role") == "system" for message in messages):
+        roles.append("system")
     marks = [] if old.chat_template else [*(f"<|{role}|>" for role in roles), END]
     marks = [mark for mark in marks if mark not in old.vocab]
     text = "".join(message["content"] for message in messages if isinstance(message.get("content"), str))

@@ -60,8 +60,9 @@ def make_label(tokenizer: Tokenizer, before: list[int], token: int) -> str:
 def draw_head(title: str, weights: Tensor, labels: list[str]) -> str:
     rows = ""
     for n, (label, row) in enumerate(zip(labels, weights.tolist(), strict=True)):
-        squares = (f'<td title="{weight:.0%}" style="background: rgb(0 70 200 / {weight:.2f})">' for weight in row)
-        rows += f"<tr><th>{label}{''.join(list(squares)[: n + 1])}"
+        rows += f"<tr><th>{label}"
+        for weight in row[: n + 1]:
+            rows += f'<td title="{weight:.0%}" style="background: rgb(0 70 200 / {weight:.2f})">'
     columns = "".join(f"<th>{label}" for label in labels)
     return f'<table class="head"><caption>{title}</caption>{rows}<tfoot><tr><th>{columns}</table>\n'
 

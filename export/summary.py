@@ -5,7 +5,7 @@ from modeling_tinyllm import Config, TinyLM
 from .report import Facts, count_parameters
 
 NORMS = {"layernorm": "LayerNorm", "rmsnorm": "RMSNorm", "none": "none"}
-ACTIVATIONS = {"gelu": "GELU", "gelu_tanh": "the tanh GELU", "relu": "ReLU", "relu2": "ReLU squared", "silu": "SiLU"}
+IN_WORDS = {"gelu": "GELU", "gelu_tanh": "the tanh GELU", "relu": "ReLU", "relu2": "ReLU squared", "silu": "SiLU"}
 
 
 def describe_model(model: TinyLM) -> Facts:
@@ -27,7 +27,7 @@ def describe_parts(config: Config) -> Facts:
         attention += ", with an RMSNorm on queries and keys"
 
     mlp = f"{'gated, ' if config.gated_mlp else ''}{config.d_ff:,} wide"
-    mlp += f", with {ACTIVATIONS.get(config.activation, config.activation)}"
+    mlp += f", with {IN_WORDS.get(config.activation, config.activation)}"
 
     norms = f"{NORMS[config.norm]} {'before' if config.norm_first else 'after'} each attention and MLP"
     norms += f", and {NORMS[config.final_norm]} at the end"

@@ -23,6 +23,7 @@ from ..convert import Heads, Norm, Part, Recipe, make_model
 from ..ends import Declared
 from ..found import Found
 from ..options import Options, name_option, name_tokenizer_options
+from ..report import Facts
 from ..tokenizers.find import find_checkpoints_tokenizer
 from .choices import CHOICES, Choices, check_known, find_recorded_choices, measure_choices
 from .files import Checkpoint
@@ -50,8 +51,7 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
     def build(choices: Choices) -> TinyLM:
         return make_model(match.parts, make_recipe(match, switches, choices))
 
-    place = "" if match.label == "top" else f", under the key {match.label}"
-    facts = {"layout": f"the tensors have the {layout.name} layout's names{place}"}
+    measured = ""
     choices = find_recorded_choices(match, sources)
     if options.sample_text:
         if tokenizer is None:
@@ -59,12 +59,25 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
             raise ValueError(f"{name_option('sample_text')} needs a tokenizer: pass {ways}")
         ids = encode_sample(tokenizer, read_text(options.sample_text))
         choices, measurements = measure_choices(choices, count_queries(match, switches), build, ids)
-        facts["measured"] = "\n".join(measurement.tabulate() for measurement in measurements)
+        measured = "\n".join(measurement.tabulate() for measurement in measurements)
     check_known(choices)
     model = build({name: choice.value for name, choice in choices.items()})
     if layout.may_group_keys:
         check_stated_sizes(model.config, sources)
 
+    is_ours = checkpoint.own_tokenizer and not options.sample_text  # then nothing was left to be found out
+    facts = {} if is_ours else describe_reading(checkpoint, match, measured, choices, model)
+    facts["tokenizer"] = about_tokenizer
+    ends = Declared(as_list(model.config.eos_token_id), layout.ends_at_bos)
+    return Found(model, tokenizer, ends, checkpoint.generation, facts)
+
+
+def describe_reading(checkpoint: Checkpoint, match: Match, measured: str, choices: Choices, model: TinyLM) -> Facts:
+    layout = match.layout
+    place = "" if match.label == "top" else f", under the key {match.label}"
+    facts = {"layout": f"the tensors have the {layout.name} layout's names{place}"}
+    if measured:
+        facts["measured"] = measured
     facts |= {TOPICS[name]: f"{choice.value}, {choice.grounds}" for name, choice in choices.items()}
     if not any(isinstance(settings, Record) for settings in checkpoint.settings.values()):
         facts["assumed"] = f"from the {layout.name} layout: each tensor's role, and all else that is not listed here"
@@ -72,11 +85,7 @@ def interpret_checkpoint(checkpoint: Checkpoint, options: Options) -> Found:
         facts["dropped"] = f"{', '.join(dropped)}, which the model does not need"
     if checkpoint.replaced_objects:
         facts["not run"] = f"{', '.join(checkpoint.replaced_objects)}: export runs no code that a pickle names"
-    if checkpoint.own_tokenizer and not options.sample_text:  # one of our folders leaves nothing to be found out
-        facts = {}
-    facts["tokenizer"] = about_tokenizer
-    ends = Declared(as_list(model.config.eos_token_id), layout.ends_at_bos)
-    return Found(model, tokenizer, ends, checkpoint.generation, facts)
+    return facts
 
 
 def match_or_refuse(checkpoint: Checkpoint, options: Options) -> Match:

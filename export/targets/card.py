@@ -1,4 +1,4 @@
-"""The model card. It is made from the model alone, so no path or training setting can leak."""
+"""The model card. It is made from the model and its licence alone, so no path or training setting can leak."""
 
 import os
 import shutil

@@ -44,7 +44,7 @@ def expects_a_reply(model: TinyLM, chat: ChatFormat, message: str) -> bool:
 def write_greeting(model: TinyLM) -> str:
     """For a model that cannot say what its users do: still in its own script."""
     opening = write_opening(model)
-    return choose_example(require_tokenizer(model), ["Hello"] * opening.isascii()) or opening
+    return "Hello" if opening.isascii() and can_spell(require_tokenizer(model), "Hello") else opening
 
 
 def find_start(model: TinyLM) -> list[int]:

@@ -69,7 +69,8 @@ def choose_tokenizer(found: Candidates, options: Options, rows: int) -> tuple[To
     if source != OWN:
         tokenizer = add_nanochat_format(tokenizer)
     is_given = source in map(name_option, ("tokenizer", "chars"))
-    return tokenizer, f"{tokenizer}, {'as you gave it' if is_given else f'from {source}'}"
+    origin = "as you gave it" if is_given else f"from {source}"
+    return tokenizer, f"{tokenizer}, {origin}"
 
 
 def from_lesson_text(path: Path, rows: int) -> Tokenizer:

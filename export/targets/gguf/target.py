@@ -1,13 +1,12 @@
 """The GGUF target."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from modeling_tinyllm import ChatFormat, TinyLM, Tokenizer, check_range, require_tokenizer
+from modeling_tinyllm import ChatFormat, TinyLM, Tokenizer, check_range
 
 from ...licenses import License
 from ...optional import import_optional
@@ -21,7 +20,7 @@ from ..rewrite.stream import has_readout
 from ..target import Target
 from ..text import find_chat, list_ends, list_text_stops, make_portable_template
 from .modelfile import SAMPLING, NoModelfile, make_modelfile
-from .vocabulary import CONTROL, NORMAL, UNUSED, Vocabulary, convert_vocabulary
+from .vocabulary import CONTROL, NO_MERGE, NORMAL, UNUSED, Vocabulary, convert_vocabulary
 
 END_KEYS = ("eos", "eot", "eom")
 KNOWN_ENDS = ("<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>")  # llama.cpp stops at these unasked
@@ -143,7 +142,9 @@ class Gguf(Target):
                 raise NoModelfile("the model has no tokenizer")
             if is_qwen3 and self.vocabulary.kind == "llama":
                 raise NoModelfile("it reads any Qwen3's tokenizer as byte pairs, and this one is sentencepiece")
-            if is_qwen3 and self.vocabulary.split not in ("qwen2", "default") and has_merges(model):
+            is_of_characters = model.tokenizer and model.tokenizer.kind == "characters"
+            split_matters = self.vocabulary.merges != NO_MERGE and not is_of_characters
+            if is_qwen3 and split_matters and self.vocabulary.split not in ("qwen2", "default"):
                 raise NoModelfile("it splits any Qwen3's text in Qwen's way, which would give this one other ids")
             text = make_modelfile(self.path.name, model.block_size, self.chat, start, is_qwen3)
             advice = f"ollama create NAME -f {shlex.quote(str(self.path.with_name(name)))}"
@@ -162,11 +163,6 @@ class Gguf(Target):
         proof = compare_logits(model, read_network(stage / self.path.name, self.form), self.dtype, evidence)
         commands = [make_server_command(self.path, self.chat), self.ollama]
         return Proof(facts).join(proof).join(Proof({"run": "\n".join(commands)}))
-
-
-def has_merges(model: TinyLM) -> bool:
-    """Without any, it does not matter how a text is split."""
-    return bool(json.loads(require_tokenizer(model).source)["model"].get("merges"))
 
 
 def make_server_command(path: Path, chat: ChatFormat | None) -> str:
