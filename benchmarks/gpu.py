@@ -15,18 +15,20 @@ import transformers
 from export import export
 from modeling_tinyllm import TinyLM
 
+from .compare import SHAPES
 from .workloads import rate, tokens
 
 NO_ENDS = {"bos_token_id": None, "eos_token_id": None}
-SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "tie_word_embeddings": True}
-SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3}
-SHAPES = {
-    "demo": transformers.GPT2Config(vocab_size=2048, n_embd=192, n_head=6, n_layer=4, n_positions=256, **NO_ENDS),
-    "29M": transformers.GPT2Config(vocab_size=8000, n_embd=512, n_head=8, n_layer=8, n_positions=512, **NO_ENDS),
-    "GPT-2": transformers.GPT2Config(**NO_ENDS),
-    "SmolLM2": transformers.LlamaConfig(vocab_size=49152, **SMOLLM2, **NO_ENDS),
-}
 NEW_TOKENS = 128
+
+
+def make_config(name: str) -> Any:
+    vocab_size, width, heads, layers, inner, window = SHAPES[name]
+    shared = {"vocab_size": vocab_size, "hidden_size": width, "num_attention_heads": heads, **NO_ENDS}
+    shared |= {"num_hidden_layers": layers, "max_position_embeddings": window, "tie_word_embeddings": True}
+    if name == "SmolLM2":
+        return transformers.LlamaConfig(intermediate_size=inner, num_key_value_heads=3, **shared)
+    return transformers.GPT2Config(n_inner=inner, **shared)
 
 
 def measure(generators: list[Callable[[torch.Tensor], Any]], rows: int, device: str) -> list[float]:
@@ -41,7 +43,7 @@ def measure(generators: list[Callable[[torch.Tensor], Any]], rows: int, device: 
 
 
 def compare(name: str, device: str) -> None:
-    theirs = transformers.AutoModelForCausalLM.from_config(SHAPES[name]).eval()
+    theirs = transformers.AutoModelForCausalLM.from_config(make_config(name)).eval()
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(f"{folder}/theirs")
         export(f"{folder}/theirs", f"{folder}/ours", no_tokenizer=True)
